@@ -7,6 +7,7 @@ from firstfault.evidence.stacks import Frame
 
 OUT_OF_MEMORY = 2
 INVALID_DEVICE = 101
+BAD_LAUNCHES = (1, 701, 720)  # an invalid value, too few resources, too many blocks for a cooperative launch
 CAPTURE_ERRORS = range(900, 909)
 KERNEL_FAULTS = {
     700: "made an illegal memory access",
@@ -100,7 +101,8 @@ class DriverError(Fact):
     """An error, seen in the thread whose call it failed. `reason` is the driver's own sentence.
 
     `captures` were open at the time. `size` is what a failed allocation asked for, and `cards` how the process's GPUs
-    stood then. `recovered` means that the process went on to allocate or launch.
+    stood then. `recovered` means that the process went on to allocate or launch. `kernel` is the one whose launch
+    failed, and `serves` the stack that made the DataLoader for which the thread pins batches.
     """
 
     call: str
@@ -114,6 +116,8 @@ class DriverError(Fact):
     size: int | None = None
     cards: list[Card] = []
     recovered: bool = False
+    kernel: str | None = None
+    serves: list[Frame] = []
 
 
 class CudaProcess(Fact):
@@ -122,6 +126,7 @@ class CudaProcess(Fact):
     `unfinished` lists the launches that no synchronisation had yet seen end, oldest first, at a kernel's fault or at a
     stall; `truncated` means that there may be older ones. `in_graphs` lists what was captured, if a replay is among
     them, and `loads` the kernels first used since the oldest. `settings` are CUDA's variables as the driver read them.
+    `freed` is the sequence number of the last call that freed device memory.
     """
 
     process: str
@@ -136,6 +141,7 @@ class CudaProcess(Fact):
     loads: list[Load] = []
     pending: list[DriverCall] = []
     nccl_error: str | None = None
+    freed: int = 0
 
     @property
     def launches_block(self) -> bool:

@@ -42,7 +42,7 @@ static const struct function {
     {"cuMemAlloc", OTHER, NONE, 1},
     {"cuMemAllocAsync", OTHER, 2, 1},
     {"cuMemCreate", OTHER, NONE, 1},
-    {"cuMemFree", OTHER, NONE, NONE},
+    {"cuMemFree", OTHER, NONE, 0},
     {"cuMemHostAlloc", OTHER, NONE, 1},
     {"cuMemFreeHost", OTHER, NONE, NONE},
     {"cuDevicePrimaryCtxRetain", USE_DEVICE, NONE, 1},

@@ -17,7 +17,8 @@
 #define DRIVER(name, ...) ((int (*)(__VA_ARGS__))ff_library_symbol("libcuda.so.1", name))
 
 enum { OUT_OF_MEMORY = 2, INVALID_DEVICE = 101, FIRST_CAPTURE_ERROR = 900, LAST_CAPTURE_ERROR = 908 };
-enum { SHORTAGES_AT_ONCE = 8, SHORTAGE_INTERVAL_S = 10 };
+enum { INVALID_VALUE = 1, OUT_OF_RESOURCES = 701, TOO_MANY_BLOCKS = 720 };
+enum { REFUSALS_AT_ONCE = 8, REFUSAL_INTERVAL_S = 10 };
 
 static FF_THREAD_LOCAL int heard_code;
 static FF_THREAD_LOCAL char reason[192]; /* the driver's last words in this thread, which its next error explains */
@@ -28,25 +29,30 @@ static int is_fatal(int code) {
          (code >= 714 && code <= 719) || code == 721;
 }
 
-/* An allocator may run short at every step and recover, and must not be held up each time. */
-static int shortage_is_due(void) {
+static int is_bad_launch(const char *call, int code) {
+  int of_kernel = strstr(call, "Launch") && strstr(call, "Kernel");
+  return of_kernel && (code == INVALID_VALUE || code == OUT_OF_RESOURCES || code == TOO_MANY_BLOCKS);
+}
+
+/* An allocator or a tuner may be refused at every step and recover, and must not be held up each time. */
+static int refusal_is_due(void) {
   static int count;
   static time_t last;
   time_t now = time(NULL);
-  if (now - last >= SHORTAGE_INTERVAL_S) count = 0, last = now;
-  return ++count <= SHORTAGES_AT_ONCE;
+  if (now - last >= REFUSAL_INTERVAL_S) count = 0, last = now;
+  return ++count <= REFUSALS_AT_ONCE;
 }
 
-static int is_news(int code) {
+static int is_news(const char *call, int code) {
   static int fatal_seen, invalid_device_seen;
   if (is_fatal(code)) return !__atomic_exchange_n(&fatal_seen, 1, __ATOMIC_RELAXED);
   if (code == INVALID_DEVICE) return !__atomic_exchange_n(&invalid_device_seen, 1, __ATOMIC_RELAXED);
-  return code == OUT_OF_MEMORY && shortage_is_due();
+  return (code == OUT_OF_MEMORY || is_bad_launch(call, code)) && refusal_is_due();
 }
 
 static void report(const char *call, int code) {
   int of_capture = code >= FIRST_CAPTURE_ERROR && code <= LAST_CAPTURE_ERROR, is_new;
-  if (ff_journal() && (of_capture || is_news(code))) {
+  if (ff_journal() && (of_capture || is_news(call, code))) {
     uint32_t site = ff_journal_site(NULL, 1, &is_new);
     if (is_new || !of_capture) {
       ff_event event;

@@ -36,7 +36,7 @@ static struct shared {
   struct entry kernels[TABLE_SIZE], texts[TABLE_SIZE];
 } *shared;
 
-static int opened, writing, knows_kernels;
+static int opened, writing, knows_kernels, has_captured;
 static uint64_t budget_spent_until_ns;
 static FF_THREAD_LOCAL int own_tid;
 
@@ -131,7 +131,11 @@ struct call *ff_journal_begin(const char *name, uint64_t stream, uint64_t subjec
   return call;
 }
 
+/* For the Python hook: true only if we have watched the driver, and have seen no capture begin. */
+FF_EXPORT int firstfault_never_captured(void) { return shared && shared->journal.count && !has_captured; }
+
 void ff_journal_begin_capture(const struct call *begin) {
+  has_captured = 1;
   for (struct call *slot = shared->journal.captures; slot < shared->journal.captures + JOURNAL_CAPTURES; slot++) {
     uint64_t unused = 0;
     if (__atomic_compare_exchange_n(&slot->sequence, &unused, begin->sequence, 0, __ATOMIC_ACQ_REL, __ATOMIC_RELAXED)) {

@@ -16,7 +16,7 @@ struct call {
   uint64_t sequence;
   uint64_t time_ns;
   uint64_t stream;
-  uint64_t subject; /* the kernel, a size in bytes, or the mode of a capture */
+  uint64_t subject; /* the kernel, a size in bytes, a freed address, or the mode of a capture */
   uint32_t name;
   uint32_t site;
   int32_t tid;

@@ -5,6 +5,7 @@ import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
+import msgspec
 import pynvml
 
 from firstfault.collect import procfs
@@ -17,6 +18,7 @@ from firstfault.evidence import gpu
 from firstfault.evidence.case import Evidence
 from firstfault.evidence.collectives import Recording
 from firstfault.evidence.gpu import CudaProcess, GpuState
+from firstfault.evidence.stacks import Frame
 
 NVML_LIMIT_S = 2.0
 RAS_LIMIT_S = 2.5
@@ -86,8 +88,9 @@ class HostWatch:
         """A process can answer only a moment after its first thread has started, and this may be that thread."""
         deadline = time.monotonic() + NAMES_LIMIT_S
         while (left := deadline - time.monotonic()) > 0:
-            if names := self._job.ask([pid], "gpu", left).get(pid):
-                watch.thread_names.update({int(tid): name for tid, name in names.items()})
+            if answer := self._job.ask([pid], "gpu", left).get(pid):
+                for tid, (name, loader) in answer.items():
+                    watch.thread_names[int(tid)], watch.loaders[int(tid)] = name, msgspec.convert(loader, list[Frame])
                 return
             time.sleep(0.02)
 

@@ -18,7 +18,7 @@ _open: "WeakValueDictionary[int, Journal]" = WeakValueDictionary()
 
 
 class Entry(NamedTuple):
-    """One call. `subject` is the offset of a kernel's name, a size, or a capture's mode; `site` is an offset too."""
+    """One call. `subject` is the offset of a kernel's name, a size, an address or a mode; `site` is an offset too."""
 
     sequence: int
     time: float

@@ -44,6 +44,8 @@ class Launches:
         facts.unfinished = [launch for group in sorted(latest) for launch in self._group(group)]
         if any(launch.kernel is None for launch in facts.unfinished):
             facts.in_graphs = [self._launch(kernel, site) for kernel, site in self._captured[-MOST_LAUNCHES:]]
+        frees = [call.sequence for call in calls if call.name == "cuMemFree" and call.subject and call.result == 0]
+        facts.freed = max(frees, default=0)
         later = [call for call in calls if launched and call.sequence > launched[0].sequence]
         facts.loads = [
             Load(self._group([load])[0], sorted({call.stream for call in later[index:] if call.stream}))

@@ -9,11 +9,14 @@ from firstfault.collect.gpu.journal import Entry, Journal
 from firstfault.collect.gpu.launches import Launches
 from firstfault.collect.gpu.sites import Sites
 from firstfault.collect.job import Event
+from firstfault.collect.sources import with_code
 from firstfault.evidence import gpu
 from firstfault.evidence.gpu import Capture, Card, CudaProcess, DriverError
+from firstfault.evidence.stacks import Frame
+from firstfault.unwind.names import readable
 
 MOST_ERRORS = 32
-_OFTEN_HANDLED = (gpu.OUT_OF_MEMORY, gpu.INVALID_DEVICE)
+_OFTEN_HANDLED = (gpu.OUT_OF_MEMORY, gpu.INVALID_DEVICE, *gpu.BAD_LAUNCHES)
 _ALLOCATIONS = ("cuMemAlloc", "cuMemAllocAsync", "cuMemCreate", "cuMemHostAlloc")
 
 
@@ -31,6 +34,7 @@ class CudaWatch:
     def __init__(self, key: str, pid: int, descriptor: int) -> None:
         self.facts = CudaProcess(key)
         self.thread_names: dict[int, str] = {}
+        self.loaders: dict[int, list[Frame]] = {}
         self._journal = Journal(pid, descriptor)
         self._sites = Sites(pid, self._journal)
         self._failures: list[_Failure] = []
@@ -44,8 +48,11 @@ class CudaWatch:
         if code in gpu.KERNEL_FAULTS:
             self._calls_at_fault = self._journal.calls()
         if code == gpu.OUT_OF_MEMORY:
-            asked = (entry for entry in self._journal.calls() if entry.tid == event.tid and entry.name in _ALLOCATIONS)
-            error.size = next((entry.subject for entry in asked if entry.result == journal.PENDING), None)
+            error.size = next((entry.subject for entry in self._begun(event.tid) if entry.name in _ALLOCATIONS), None)
+        if code in gpu.BAD_LAUNCHES:
+            kernels = (entry.subject for entry in self._begun(event.tid) if entry.launches and entry.subject)
+            error.kernel = next((readable(self._journal.text(kernel)) for kernel in kernels), None)
+        if code == gpu.OUT_OF_MEMORY or code in gpu.BAD_LAUNCHES:
             self._failures = [failure for failure in self._failures if failure.error.code != code]
         if len(self._failures) < MOST_ERRORS or code not in gpu.CAPTURE_ERRORS:
             self._failures.append(_Failure(error, event.data["site"], self._journal.count, self._journal.captures()))
@@ -74,12 +81,16 @@ class CudaWatch:
             Launches(self._journal, self._sites).describe(self._calls_at_fault or calls, facts)
         return facts
 
+    def _begun(self, tid: int) -> list[Entry]:
+        return [entry for entry in self._journal.calls() if entry.tid == tid and entry.result == journal.PENDING]
+
     def _error(self, failure: _Failure, calls: list[Entry]) -> DriverError:
         later = (call for call in calls if call.sequence > failure.sequence and call.result == 0)
         return replace(
             failure.error,
             thread=self.thread_names.get(failure.error.tid),
             frames=self._sites.frames(failure.site),
+            serves=with_code(self.loaders.get(failure.error.tid, [])),
             captures=[self._capture(entry) for entry in failure.captures],
             recovered=any(call.launches or call.name in _ALLOCATIONS for call in later),
         )

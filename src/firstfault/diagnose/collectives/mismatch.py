@@ -159,7 +159,8 @@ def left_early(
 def slipped_past(picture: Picture, failed: Collection[str]) -> Verdict | None:
     """Ranks that are done with a turn in which the others stay stuck, and whose own call is no longer on record.
 
-    NCCL pairs calls by order alone, so a small broadcast can end on the first bytes of a peer's all-reduce.
+    NCCL pairs calls by order alone, so a small broadcast can end on the first bytes of a peer's all-reduce. Those who
+    went on are to blame only if the others outnumber them, or repeat what they did in earlier steps.
     """
     for wait in picture.waits if picture.stalls else ():
         past = set(wait.team.members) - set(wait.waiters)
@@ -168,14 +169,19 @@ def slipped_past(picture: Picture, failed: Collection[str]) -> Verdict | None:
             continue
         if is_recorded or any(rank in picture.wait_of or picture.process(rank) in failed for rank in past):
             continue
+        is_odd = wait.call.habitual or len(past) < len(wait.waiters)
+        waiting = f"{verb(wait.waiters, 'waits', 'wait')} in {wait.what}"
         finding = Finding(
             cause="collective-mismatch",
             confidence="likely",
-            summary=f"{sentence(name_ranks(past))} made another call where {verb(wait.waiters, 'waits', 'wait')} "
-            f"in {wait.what}.",
+            summary=f"{sentence(name_ranks(past))} made another call where {waiting}."
+            if is_odd
+            else f"The ranks' calls differ: {waiting}, while {verb(past, 'has', 'have')} gone on.",
             why=f"{sentence(name_ranks(past))} finished collective #{wait.call.number} and went on. Had it been the "
-            "same call, it would have ended on every rank: a collective was skipped, or differs.",
-            ranks=sorted(past),
+            "same call, it would have ended on every rank: a collective was skipped, or differs."
+            f"{'' if is_odd else ' Nothing recorded tells which side is right.'}",
+            ranks=sorted(past) if is_odd else [],
+            location=None if is_odd else wait.location,
             related=[Related(f"{verb(wait.waiters, 'waits', 'wait')} here", wait.location)] if wait.location else [],
             evidence=[cite_wait(picture, wait), picture.cite(min(past), f"Rank {min(past)} has no call unfinished.")],
             remedies=[_SAME_CALLS],

@@ -4,6 +4,7 @@ The host cannot see kernels end without waiting for them. But if N launches are 
 has run for T/N. Until that is long for a kernel, the wait proves nothing.
 """
 
+from firstfault.diagnose.gpu.launches import is_nccl
 from firstfault.evidence.case import Evidence
 from firstfault.evidence.gpu import CudaProcess, GpuState
 
@@ -22,6 +23,16 @@ def working(evidence: Evidence) -> set[str]:
         if (stall := stalls.get(state.host))
         for cuda in state.processes
         if waited_s(cuda, stall.time, stall.seconds) < LONG_KERNEL_S * _queued(state, cuda)
+    }
+
+
+def behind_nccl(evidence: Evidence) -> set[str]:
+    """The processes whose queue holds a kernel of NCCL, or replays a graph that may."""
+    return {
+        cuda.process
+        for state in evidence.gpus
+        for cuda in state.processes
+        if any(map(is_nccl, cuda.unfinished + cuda.in_graphs))
     }
 
 

@@ -8,26 +8,30 @@ from firstfault.diagnose.gpu.clients import Client, cite, thread_phrase, users_l
 from firstfault.diagnose.roster import location_of
 from firstfault.diagnose.verdict import Standing, Verdict
 from firstfault.evidence.case import Evidence
-from firstfault.evidence.findings import Related, Remedy
+from firstfault.evidence.findings import Location, Related, Remedy
 from firstfault.evidence.gpu import CAPTURE_ERRORS, Capture, DriverError
 from firstfault.evidence.words import sentence
 from firstfault.knowledge import remedies
 
-UNSUPPORTED, INVALIDATED, UNJOINED, IMPLICIT, WRONG_THREAD = 900, 901, 904, 906, 908
+INVALIDATED, MERGED, UNJOINED, ISOLATED, IMPLICIT, CAPTURED_EVENT, WRONG_THREAD = 901, 902, 904, 905, 906, 907, 908
 _OF_CAPTURE = re.compile(r"captur", re.IGNORECASE)
 # These fail without harming a capture.
 _QUESTIONS = ("cuStreamIsCapturing", "cuStreamGetCaptureInfo")
-_FREES_GRAPH = re.compile(r"~CUDAGraph|CUDAGraph::reset")
+_BACKWARD = "torch::autograd::Engine::"
 
 
 @dataclass(frozen=True)
 class Offence:
-    """A kind of call that breaks a capture. A `local` one is allowed beside another thread's thread-local capture."""
+    """A kind of call that breaks a capture. A `local` one is allowed beside another thread's thread-local capture.
+
+    `calls` is a pattern for the driver's function, and `callers` one for any function on the stack.
+    """
 
     calls: str
     deed: str
     fix: str
     local: bool = False
+    callers: str = ""
 
 
 DEFAULT_STREAM = Offence(
@@ -35,15 +39,22 @@ DEFAULT_STREAM = Offence(
     "used the default stream",
     "Give that work a stream of its own, and capture on a stream made with cudaStreamNonBlocking.",
 )
-FREED_GRAPH = Offence(
-    "cuGraph(Exec)?Destroy",
-    "freed another CUDA graph",
-    "Keep old graphs alive until the capture ends, or free them before it: call gc.collect() first, and gc.disable() "
-    "meanwhile, since the garbage collector can run at any line.",
-    local=True,
-)
 OFFENCES = (
-    FREED_GRAPH,
+    Offence(
+        "cuGraph(Exec)?Destroy",
+        "freed another CUDA graph",
+        "Keep old graphs alive until the capture ends, or free them before it: call gc.collect() first, and "
+        "gc.disable() meanwhile, since the garbage collector can run at any line.",
+        local=True,
+        callers="~CUDAGraph|CUDAGraph::reset",
+    ),
+    Offence(
+        "",
+        "set up a library for its first use",
+        "Run the same step once before the capture, on a side stream, so that libraries make their handles and plans.",
+        local=True,
+        callers=r"^(cu(blas|dnn|solver|sparse|tensor)(Lt|Dn|Sp)?Create(_v2)?$|cufft(Xt)?(Make)?Plan|p?ncclCommInit)",
+    ),
     Offence(
         "cuMem(HostAlloc|AllocHost|HostRegister)",
         "allocated pinned memory",
@@ -76,6 +87,10 @@ OFFENCES = (
         local=True,
     ),
 )
+_STALE_GRADIENTS = (
+    "A gradient is computed on the stream that its forward pass used. Warm up, and wrap the model in DDP, on a side "
+    "stream, and keep no loss or output from before the capture."
+)
 OTHER = Offence("", "made a forbidden call", "Make that call before the capture; a warm-up step does so for libraries.")
 _BY_CODE = {
     IMPLICIT: DEFAULT_STREAM,
@@ -83,6 +98,17 @@ _BY_CODE = {
         "",
         "left a forked stream unjoined",
         "Make the capturing stream wait for every stream that joined the capture, before ending it.",
+    ),
+    MERGED: Offence("", "joined two captures", "Let no captured stream wait for an event of another capture."),
+    ISOLATED: Offence(
+        "",
+        "waited for work from outside the capture",
+        "Wait for that event before the capture begins, or pass cudaEventWaitExternal to make the wait a node.",
+    ),
+    CAPTURED_EVENT: Offence(
+        "",
+        "asked about an event that belongs to the capture",
+        "A captured event is only an edge of the graph: query, time or wait for it on the host outside the capture.",
     ),
     WRONG_THREAD: Offence("", "ended a capture that it had not begun", "End the capture in the thread that began it."),
 }
@@ -120,14 +146,17 @@ def _numbers(captures: list[Capture]) -> set[int]:
 
 
 def _offence(error: DriverError) -> Offence:
-    if any(_FREES_GRAPH.search(frame.function) for frame in error.frames):
-        return FREED_GRAPH
+    for offence in OFFENCES:
+        if offence.callers and any(re.search(offence.callers, frame.function) for frame in error.frames):
+            return offence
     by_call = (offence for offence in OFFENCES if re.fullmatch(offence.calls, error.call))
     return _BY_CODE.get(error.code) or next(by_call, OTHER)
 
 
 def _verdict(client: Client, breaker: DriverError, noticer: DriverError | None, fatal: bool) -> Verdict:
-    offence, who = _offence(breaker), thread_phrase(breaker.thread, breaker.tid)
+    offence, in_backward = _offence(breaker), any(frame.function.startswith(_BACKWARD) for frame in breaker.frames)
+    who = "the backward pass" if in_backward else thread_phrase(breaker.thread, breaker.tid)
+    who = "a DataLoader's pinning thread" if breaker.serves else who
     captures = sorted(breaker.captures, key=lambda capture: capture.tid != (noticer or breaker).tid)
     capture = captures[0] if captures else None
     capturer = thread_phrase(capture.thread, capture.tid) if capture else "another thread"
@@ -144,12 +173,18 @@ def _verdict(client: Client, breaker: DriverError, noticer: DriverError | None, 
         finding.why = f"The default stream waits for every blocking stream, so {breaker.call} made the capture invalid."
     elif breaker.call == "cuStreamEndCapture":
         finding.why = "The line shown ends the capture, and found it so."
+    if finding.location is None and breaker.serves:
+        finding.location = users_line(breaker.serves)
+        finding.why += " The line shown made the loader, whose thread pins batches ahead of the loop."
+    elif finding.location is None and in_backward:
+        finding.location = _call_of_backward(client)
     finding.evidence = [cite(breaker)]
     if capture:
         finding.related = [
             Related(f"{sentence(capturer)} began the capture, in {capture.mode} mode.", location_of(capture.frames))
         ]
-    finding.remedies = [Remedy(offence.fix), *_thrust_cure(breaker)]
+    fix = _STALE_GRADIENTS if in_backward and offence is DEFAULT_STREAM else offence.fix
+    finding.remedies = [Remedy(fix), *_thrust_cure(breaker)]
     if offence.local and not same_thread and capture and capture.mode == "global":
         finding.remedies.append(_thread_local(client))
     finding.severity = "error" if fatal else "warning"
@@ -161,8 +196,15 @@ def _verdict(client: Client, breaker: DriverError, noticer: DriverError | None, 
     return client.verdict(finding, breaker.time, Standing.SYMPTOM if went_on else Standing.UNDERLYING)
 
 
+def _call_of_backward(client: Client) -> Location | None:
+    """Autograd's thread has no line of the user's, but hands its error to the thread that called it."""
+    called = (link.frames for link in client.links() if any("run_backward" in f.function for f in link.frames))
+    return users_line(next(called, []))
+
+
 def _thrust_cure(breaker: DriverError) -> list[Remedy]:
-    if not any(re.match(r"thrust::.*vector_base", frame.function) for frame in breaker.frames):
+    in_vector = any(re.match(r"thrust::.*vector_base", frame.function) for frame in breaker.frames)
+    if not in_vector or "Free" in breaker.call:
         return []
     text = "A Thrust vector fills its elements with a kernel. The container in firstfault/pinned.hpp does not."
     return [Remedy(text, command="python -c 'from firstfault import safe; print(safe.get_include())'")]

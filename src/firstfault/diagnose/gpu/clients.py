@@ -49,9 +49,12 @@ class Client:
 
     def raised(self, pattern: re.Pattern[str]) -> Raised | None:
         """The matching exception that the process failed by. One that it survived does not count."""
+        return next((link for link in self.links() if pattern.search(f"{link.type}: {link.message}")), None)
+
+    def links(self) -> list[Raised]:
+        """The exceptions that the process failed by, each followed by those that led to it."""
         fatal = self._uncaught() or [e for e in self.exceptions if self.failed or e.fate == "thread"]
-        links = (link for exception in reversed(fatal) for link in _chain(exception))
-        return next((link for link in links if self.troubled and pattern.search(f"{link.type}: {link.message}")), None)
+        return [link for exception in reversed(fatal) for link in _chain(exception)] if self.troubled else []
 
     def failed_silently(self) -> bool:
         """Whether it failed without an exception to say why, as a C++ program does."""

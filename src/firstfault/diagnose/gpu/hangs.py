@@ -89,8 +89,8 @@ def verdicts(evidence: Evidence, clients: list[Client]) -> Iterator[Verdict]:
         culprits = [each for each in stuck if each.client.process.key == general.process or each.is_among(blamed.ranks)]
         findings = [finding for each in culprits if (finding := _lock(each) or _lazy_load(each) or _runs_on(each))]
         in_collective = [each for each in culprits if nccl.waits_in_collective(each.client) and not _lock(each)]
-        if not evidence.recordings and culprits and in_collective == culprits:
-            findings = [nccl.uncounted_hang(clients)]
+        if culprits and in_collective == culprits:
+            findings = [nccl.stuck_kernels(clients, evidence.recordings)]
     else:
         return
     if findings:

@@ -91,8 +91,12 @@ def _place_where_noticed(finding: Finding, client: Client, suspects: Suspects, e
     finding.stack = error.frames if error else []
     finding.location = users_line(finding.stack)
     noticed = "The line shown only noticed the fault, since a kernel runs later than its launch. "
+    if any(users_line(launch.frames) == finding.location for launch in suspects.launches):
+        noticed = "The line shown noticed the fault, and may or may not have caused it. "
     finding.why = noticed if finding.location else ""
-    if len(suspects.launches) > 1:
+    if client.cuda.launches_block and error and error.call.startswith("cuLaunch") and not suspects.launches:
+        finding.why = "The line shown launched it. Launches were blocking, and this one failed."
+    elif len(suspects.launches) > 1:
         at_least = "at least " if client.cuda.truncated and not suspects.why else ""
         finding.why += f"It is one of {at_least}{len(suspects.launches)} launches since the last synchronisation."
     else:

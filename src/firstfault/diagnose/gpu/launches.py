@@ -10,6 +10,7 @@ from firstfault.evidence.words import sentence
 _OF_LIBRARY = re.compile(
     r"^_ZN\d*(2at6native|3cub|6thrust|7cutlass|5cudnn|\d+_GLOBAL__N_\w+?_(SoftMax|Activation\w*|layer_norm\w*)_cu_)"
     r"|cublas|cudnn|cutlass|xmma|nvjet|^(volta|turing|ampere|hopper|sm\d+)_|gem[mv]\w*_kernel|splitKreduce|ncclDevKernel"
+    r"|^cupy_"
 )
 
 

@@ -46,7 +46,11 @@ def narrow(cuda: CudaProcess, report: KernelReport | None) -> Suspects:
     own = [] if _is_in_torch(report) else launches.users_own(unfinished)
     if len(own) == 1:
         return Suspects(own, "likely", "All other kernels since the last synchronisation are those of libraries.")
-    if len(untried := [launch for launch in own if launch.first]) == 1:
+    if len(since := [launch for launch in own if launch.sequence > cuda.freed or launch.count != 1]) == 1:
+        why = "The others came before memory was freed without an error, and freeing usually waits for the device."
+        return Suspects(since, "possible", why)
+    untried = [launch for launch in own if launch.first]
+    if len(untried) == 1 and sum(launch.kernel == untried[0].kernel for launch in own) == 1:
         return Suspects(untried, "possible", "Of those since the last synchronisation, it alone had never run before.")
     return Suspects(own or unfinished)
 

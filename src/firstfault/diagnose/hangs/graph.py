@@ -89,12 +89,30 @@ class Graph:
                 self._meetings[key] = Meeting(what, recorded.absent, self.picture.ledger.source(rank))
             return self._meetings[key]
         if may_be_recorded:
-            return None
+            return self._unrecorded if wait.kind == "gpu" and waiter.key in self._behind_nccl else None
         key = wait.kind, wait.subject, wait.noun
         if key not in self._meetings:
             what = wait.subject or wait.noun or "a torch.distributed call"
             self._meetings[key] = Meeting(what, self._elsewhere(waiter))
         return self._meetings[key]
+
+    @cached_property
+    def _behind_nccl(self) -> set[str]:
+        if not self.evidence.gpus:
+            return set()
+        from firstfault.diagnose.gpu.backlog import behind_nccl
+
+        return behind_nccl(self.evidence)
+
+    @cached_property
+    def _unrecorded(self) -> Meeting | None:
+        """An NCCL kernel that nothing counts, as in a graph's replay. It lacks the ranks that have launched none."""
+        absent = [
+            rank
+            for rank, main in self.mains.items()
+            if main.wait.kind not in (*ON_RANKS, "gpu") and main.key not in self._behind_nccl
+        ]
+        return Meeting("an NCCL call", absent, "the launches in the CUDA driver") if absent else None
 
     def missed_by(self, waiter: Waiter) -> str | None:
         """A call in which other ranks wait for this thread's rank."""

@@ -14,8 +14,8 @@ from firstfault.evidence.words import duration, sentence
 from firstfault.knowledge import remedies
 
 _STORE = "a read from the store"
-_RECEIVES = ("recv", "MPI_Recv", "MPI_Probe", "recv_object_list")
-_SENDS = ("send", "MPI_Send", "MPI_Ssend", "send_object_list")
+_RECEIVES = ("recv", "MPI_Recv", "MPI_Probe", "recv_object_list", "ncclRecv")
+_SENDS = ("send", "MPI_Send", "MPI_Ssend", "send_object_list", "ncclSend")
 
 
 def mismatch(graph: Graph) -> Verdict | None:
@@ -193,8 +193,10 @@ def _all_present(graph: Graph, meeting: Meeting, waiting: list[Waiter]) -> Verdi
         if meeting.source
         else "calls whose shapes, counts or groups differ."
     )
-    finding.remedies = remedies.for_cause("transport") if meeting.source else [remedies.named("watch")]
-    if waiting[0].wait.repeats and not meeting.source:
+    # A call of NCCL that ends has launched a kernel, and launches are counted.
+    is_counted = "nccl" in meeting.what and any(state.processes for state in graph.evidence.gpus)
+    finding.remedies = remedies.for_cause("transport") if meeting.source or is_counted else [remedies.named("watch")]
+    if waiting[0].wait.repeats and not (meeting.source or is_counted):
         finding.severity, finding.summary = (
             "warning",
             f"Every rank is in {meeting.what}{at(waiting[0])} whenever we look.",

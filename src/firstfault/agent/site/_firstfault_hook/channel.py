@@ -20,7 +20,8 @@ def connect() -> None:
     global _ffi
     _ffi = __import__("_ctypes")
     library = _ffi.dlopen(_LIBRARY, os.RTLD_NOW)
-    _functions.update((name, _ffi.dlsym(library, f"firstfault_{name}")) for name in ("emit", "hooked"))
+    for name in ("emit", "hooked", "never_captured"):
+        _functions[name] = _ffi.dlsym(library, f"firstfault_{name}")
 
 
 def emit(kind: str, data: dict[str, Any], hold: bool = False) -> None:
@@ -35,6 +36,11 @@ def emit(kind: str, data: dict[str, Any], hold: bool = False) -> None:
 def set_hooked(hooked: bool) -> None:
     """Tell the agent whether it may call into this interpreter."""
     _ffi.call_function(_functions["hooked"], (int(hooked),))
+
+
+def never_captured() -> bool:
+    """Whether this process is known to have used CUDA without capturing a graph."""
+    return bool(_ffi.call_function(_functions["never_captured"], ()))
 
 
 def _encode(value: Any) -> str:

@@ -100,13 +100,28 @@ def _without_inductor(dump: Callable[[], bytes]) -> bytes:
         namespace["__getattr__"] = lazy_import
 
 
+def _all_retired() -> bool:
+    """A dump queries the events of every call that the watchdog has not retired, and they are freed with their group.
+
+    The watchdog never hears of a call that went into a graph, and under a blocking wait it counts none at all.
+    """
+    import pickle
+
+    dump = getattr(sys.modules["torch"]._C._distributed_c10d, "_dump_nccl_trace", None)
+    if "includeCollectives" not in (getattr(dump, "__doc__", None) or "") or not (dump and channel.never_captured()):
+        return False
+    counts = pickle.loads(dump(includeCollectives=False)).get("pg_status", {}).values()
+    return bool(counts) and all(
+        0 < int(each["last_enqueued_collective"]) == int(each["last_completed_collective"]) for each in counts
+    )
+
+
 def _state(leaving: bool) -> dict[str, Any]:
     import binascii
     import zlib
 
     living = groups()
-    # The device's events may have been freed with their group, and a dump would still query them.
-    pickles = dumps(calls=True, device_calls=bool(living) and not leaving)
+    pickles = dumps(calls=True, device_calls=(bool(living) and not leaving) or _all_retired())
     threads, error = sys._current_frames(), _handling()
     main = exceptions.last_exit if leaving else frames.stack(threads.get(sys.modules["threading"].main_thread().ident))
     waiting = [*threads.values(), *_timed_out(error or getattr(sys, "last_value", None))]

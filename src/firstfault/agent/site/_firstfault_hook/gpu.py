@@ -4,8 +4,20 @@ from __future__ import annotations
 
 import sys
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
-def answer() -> dict[str, str]:
-    """The thread in question may have just ended, so this lists every one that the program still refers to."""
+
+def answer() -> dict[str, tuple[str, Any]]:
+    """Each thread's name, and the stack that made the DataLoader which it serves.
+
+    The thread in question may have just ended, so this lists every one that the program still refers to.
+    """
     threads = list(getattr(sys.modules.get("threading"), "_dangling", ()))
-    return {str(each.native_id): each.name for each in threads if each.native_id and not each.name.startswith("Dummy-")}
+    loaders = sys.modules.get("_firstfault_hook.hazards_loaders")
+    return {
+        str(each.native_id): (each.name, loaders.stack_served_by(each) if loaders else [])
+        for each in threads
+        if each.native_id and not each.name.startswith("Dummy-")
+    }

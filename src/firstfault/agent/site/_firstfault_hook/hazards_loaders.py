@@ -32,6 +32,10 @@ def served_by_this_thread() -> Any:
     return _made_at.get(threading._active.get(threading.get_ident()))
 
 
+def stack_served_by(thread: object) -> Any:
+    return (_made_at.get(thread) or (None, []))[1]
+
+
 def _on_made(frame: FrameType, loader: Any, initialized: bool) -> None:
     if initialized and loader.num_workers:
         _made_at[loader] = job_line(frame), job_stack(frame)
