@@ -1,8 +1,9 @@
 """What `firstfault run` costs launch-bound GPU work: python benchmarks/gpu_overhead.py [--pairs N] [--seconds S]
 
 Two processes of the same program differ by more than the target, so each side has several. They stay alive, pinned to
-the same cores, and take turns at short bursts; the interval is over pairs of processes. With one GPU, the two NCCL
-ranks share it and talk through sockets.
+the same core, and take turns at short bursts; the interval is over pairs of processes. A sharper figure comes from each
+watched process against itself, with the relays of CUDA calls switched off: it leaves out the supervisor and the
+driver's log callback. With one GPU, the two NCCL ranks share it and talk through sockets.
 """
 
 import argparse
@@ -19,16 +20,19 @@ from functools import partial
 from pathlib import Path
 from typing import TextIO
 
-from pairing import slow_down, take_turns
+from pairing import ratio, slow_down, take_turns
+from relay_switch import RelaySwitch
 
 FIRSTFAULT = str(Path(sys.executable).with_name("firstfault"))
 LOADS = {"eager": "training loop, eager", "graph": "training loop, CUDA graph", "nccl": "NCCL all-reduce of 4 KiB"}
-BURST_S = 0.01
+BURST_S = 0.005
+WARM_UP_STEPS = 1000  # a job takes a stack at every launch until that has cost 4 ms in all
 
 
 def training_steps() -> dict[str, Callable[[], object]]:
     import torch
 
+    torch.autograd.set_multithreading_enabled(False)  # handing over to autograd's thread would add only noise
     model = torch.nn.Sequential(
         *[layer for _ in range(4) for layer in (torch.nn.Linear(64, 64), torch.nn.ReLU())]
     ).cuda()
@@ -41,7 +45,8 @@ def training_steps() -> dict[str, Callable[[], object]]:
 
     graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     with torch.cuda.stream(side):
-        step()
+        for _ in range(WARM_UP_STEPS):
+            step()
     with torch.cuda.graph(graph):
         step()
     return {"eager": step, "graph": graph.replay}
@@ -60,7 +65,7 @@ def all_reduce() -> dict[str, Callable[[], object]]:
 
 
 def serve(path: str) -> None:
-    """A worker: for each line `LOAD COUNT`, answer with the seconds per step."""
+    """A worker: for each line `LOAD COUNT RELAYS`, answer with the seconds per step."""
     import torch
 
     steps = all_reduce() if "RANK" in os.environ else training_steps()
@@ -69,11 +74,17 @@ def serve(path: str) -> None:
     torch.cuda.synchronize()
     if "RANK" not in os.environ:
         for thread in os.listdir("/proc/self/task"):
-            os.sched_setaffinity(int(thread), sorted(os.sched_getaffinity(0))[-2:])
+            os.sched_setaffinity(int(thread), sorted(os.sched_getaffinity(0))[-1:])
+    switch = RelaySwitch() if "ours" in Path(path).name else None
     with socket.socket(socket.AF_UNIX) as connection:
         connection.connect(path)
         for line in connection.makefile():
-            load, count = line.split()
+            load, count, relays = line.split()
+            if switch:
+                switch.turn(relays == "on")
+            for _ in range(2):  # the card and the caches were another process's
+                steps[load]()
+            torch.cuda.synchronize()
             start = time.perf_counter()
             for _ in range(int(count)):
                 steps[load]()
@@ -104,44 +115,54 @@ def jobs(pairs: int, ranks: int) -> Iterator[dict[str, list[TextIO]]]:
         }
 
 
-def burst(ranks: list[TextIO], load: str, count: int) -> float:
+def burst(ranks: list[TextIO], load: str, count: int, relays: str = "on") -> float:
     for rank in ranks:
-        print(load, count, file=rank, flush=True)
+        print(load, count, relays, file=rank, flush=True)
     return max(float(rank.readline()) for rank in ranks)
 
 
-def measure(workers: dict[str, list[TextIO]], load: str, seconds: float) -> None:
+def measure(workers: dict[str, list[TextIO]], load: str, seconds: float) -> dict[str, list[float]]:
+    """A step's seconds in each `bare` and `ours` process, and each of the latter's ratio to `itself` without relays."""
     step_s = min(burst(ranks, load, 10) for ranks in workers.values())
     count = max(4, round(BURST_S / step_s))
-    rounds = max(4, round(seconds / (len(workers) * count * step_s)))
-    bursts: dict[str, Callable[[], float]] = {
-        name: partial(burst, ranks, load, count) for name, ranks in workers.items()
-    }
-    # The first rounds are not counted: a job takes a stack at every launch until that has cost 4 ms in all.
-    samples = take_turns(bursts, rounds, warm_up=rounds // 4)
-    ours, bare = (
-        [statistics.median(times) for name, times in samples.items() if side in name] for side in ("ours", "bare")
-    )
-    print(
-        f"{LOADS[load]:28} {statistics.median(bare) * 1e6:8.1f} us a step  {slow_down(ours, bare)}  target 0.5%",
-        flush=True,
-    )
+    rounds = max(4, round(seconds / (2 * len(workers) * (count + 2) * step_s)))
+    samples = take_turns({name: partial(burst, ranks, load, count) for name, ranks in workers.items()}, rounds)
+    found: dict[str, list[float]] = {"bare": [], "ours": [], "itself": []}
+    for name, ranks in workers.items():
+        # The machine's other work only ever adds time, so the fast bursts are the ones to compare.
+        found[name[:4]].append(statistics.quantiles(samples[name], n=5)[0])
+        if name.startswith("ours"):
+            own = take_turns({relays: partial(burst, ranks, load, count, relays) for relays in ("on", "off")}, rounds)
+            found["itself"].append(ratio(own["on"], own["off"])[0])
+    return found
+
+
+def show(load: str, waves: list[dict[str, list[float]]]) -> None:
+    bare, ours, itself = ([value for wave in waves for value in wave[side]] for side in ("bare", "ours", "itself"))
+    print(f"{LOADS[load]}: {statistics.median(bare) * 1e6:.1f} us a step, {len(bare)} pairs; target 0.5%")
+    print(f"  against bare processes  {slow_down(ours, bare)}")
+    print(f"  against itself          {slow_down(itself, [1.0] * len(itself))}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pairs", type=int, default=8, help="processes on each side")
-    parser.add_argument("--seconds", type=float, default=15, help="of measuring, for each load")
+    parser.add_argument("--pairs", type=int, default=12, help="processes on each side, at a time")
+    parser.add_argument("--waves", type=int, default=1, help="how often to start the training processes anew")
+    parser.add_argument("--seconds", type=float, default=15, help="of measuring the eager loop, in each wave")
     parser.add_argument("--serve", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.serve:
         serve(arguments.serve)
     subprocess.run(["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"], check=True)
-    with jobs(arguments.pairs, ranks=1) as workers:
-        measure(workers, "eager", arguments.seconds)
-        measure(workers, "graph", arguments.seconds / 3)
+    eager, graph = [], []
+    for _ in range(arguments.waves):
+        with jobs(arguments.pairs, ranks=1) as workers:
+            eager.append(measure(workers, "eager", arguments.seconds))
+            graph.append(measure(workers, "graph", arguments.seconds / 5))
+    show("eager", eager)
+    show("graph", graph)
     with jobs(max(2, arguments.pairs // 2), ranks=2) as workers:
-        measure(workers, "nccl", arguments.seconds / 2)
+        show("nccl", [measure(workers, "nccl", arguments.seconds / 2)])
 
 
 if __name__ == "__main__":

@@ -42,6 +42,18 @@ def test_a_new_kernel_gets_its_line_after_the_budget_is_spent(drivers, tmp_path)
     assert run(drivers["NEW"], "late_fault", tmp_path).root["location"]["line"] == marked_line(PROGRAM, "CULPRIT fault")
 
 
+@pytest.mark.parametrize(("case", "deed"), [("usual_fault", "made an illegal"), ("usual_refusal", "never ran")])
+def test_a_launch_that_took_no_stack_is_still_named_with_its_line(case, deed, drivers, tmp_path):
+    root = run(drivers["NEW"], case, tmp_path).root
+    assert root["summary"].startswith(f"Kernel usual {deed}")
+    assert root["location"]["line"] == marked_line(PROGRAM, "CULPRIT usual")
+
+
+def test_refused_launches_that_the_job_handles_are_no_finding(drivers, tmp_path):
+    result = run(drivers["NEW"], "tuning", tmp_path)
+    assert (result.status, result.report["findings"], result.stderr) == (0, [], "")
+
+
 def test_a_kernel_that_runs_on_is_named_with_its_line(drivers, tmp_path):
     options = ["--stall", "1", "--on-hang", "kill", "--kill-after", "1"]
     result = run(drivers["NEW"], "runs_on", tmp_path, options=options)

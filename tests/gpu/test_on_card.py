@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from gpu.gpu_cases import CASES, PROGRAMS
-from jobs import FIRSTFAULT, execute, torchrun, watched
+from jobs import FIRSTFAULT, execute, started, torchrun, wait_until, watched
 
 from firstfault.collect.gpu.libraries import has_driver
 
@@ -39,7 +39,7 @@ def built(tmp_path_factory):
         if not shutil.which("nvcc"):
             pytest.skip("needs nvcc")
         nccl = wheel_library("*/lib/libnccl.so.2") if name == "nccl.cu" else None
-        flags = ["-Xlinker", f"{nccl},-rpath,{nccl.parent}"] if nccl else []
+        flags = ["-Xlinker", f"{nccl},-rpath,{nccl.parent}"] if nccl else ["-lcuda"] if name == "direct.cu" else []
         subprocess.run(
             ["nvcc", "-g", "-arch=native", "-o", folder / Path(name).stem, PROGRAMS / name, *flags], check=True
         )
@@ -59,14 +59,27 @@ def command_of(case, built):
 def test_program(case, built, tmp_path):
     if case.wrapper and not shutil.which(case.wrapper[0]):
         pytest.skip(f"needs {case.wrapper[0]}")
+    if case.needs and not importlib.util.find_spec(case.needs):
+        pytest.skip(f"needs {case.needs}")
     env = {**case.env, "PYTEST_CURRENT_TEST": ""}
     if "FIRSTFAULT_CUPTI" in env:
         env["FIRSTFAULT_CUPTI"] = str(wheel_library("*/lib/libcupti.so.*"))
-    options = ["--out", f"bundle-{case.name}", *(ON_HANG if case.hangs or case.program in MAY_HANG else [])]
+    may_hang = case.hangs or (case.program in MAY_HANG and case.variant != "timeout")
+    options = ["--out", f"bundle-{case.name}", *(ON_HANG if may_hang else [])]
     result = watched(command_of(case, built), cwd=tmp_path, options=options, env=env, limit_s=35)
     (tmp_path / "stderr.txt").write_text(result.stderr)
     case.check(result.report)
     assert (result.status == 124) == case.hangs
+
+
+def test_attach_finds_the_rank_that_an_nccl_job_waits_for(built, tmp_path):
+    command = [*TWO_RANKS, built("nccl.cu"), "never_arrives"]
+    with started(command, cwd=tmp_path) as job:
+        wait_until((tmp_path / "parted").exists)
+        result = execute([FIRSTFAULT, "attach", "--json", "report.json", job.pid], cwd=tmp_path)
+        assert job.poll() is None
+    assert result.root["ranks"] == [1]
+    assert "CULPRIT never_arrives" in result.root["location"]["code"]
 
 
 def verified(command, folder):

@@ -54,7 +54,7 @@ class Load(Fact):
 
 
 class DriverCall(Fact):
-    """A call that has not returned. `launch` is given if it launches or loads a kernel."""
+    """A call that has not returned. `launch` is given if it launches or loads a kernel; `time` is 0 if unknown."""
 
     name: str
     tid: int

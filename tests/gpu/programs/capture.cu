@@ -60,6 +60,13 @@ void fork_and_never_join() {
   scale<<<1, 32, 0, side>>>(values);
 }
 
+void wait_for_earlier_work() {
+  static cudaEvent_t ready;
+  if (ready) return (void)cudaStreamWaitEvent(stream, ready);  // CULPRIT outside_event
+  cudaEventCreate(&ready);
+  cudaEventRecord(ready);
+}
+
 // Fails while another stream is captured, but leaves that capture whole.
 void ask_about_default_stream() {
   cudaStreamCaptureStatus status;
@@ -83,6 +90,7 @@ int main(int, char** arguments) {
       {"stream_wait", [=] { CHECK(capture(apart, global, wait_for_stream)); }},
       {"poll", [=] { CHECK(capture(apart, global, poll_stream)); }},
       {"unjoined", [=] { CHECK(capture(apart, global, fork_and_never_join)); }},
+      {"outside_event", [=] { wait_for_earlier_work(); CHECK(capture(apart, global, wait_for_earlier_work)); }},
       {"handled", [=] { capture(apart, global, allocate); }},
       {"harmless", [=] { CHECK(capture(blocking, global, ask_about_default_stream)); }},
   });

@@ -2,6 +2,7 @@
 #include <pthread.h>
 #include <unistd.h>
 
+#include <mutex>
 #include <thread>
 
 #include "cases.cuh"
@@ -62,6 +63,18 @@ void runs_on() {
   CHECK(cudaStreamSynchronize(first));
 }
 
+std::mutex books;
+
+void take_books(void*) {
+  std::lock_guard<std::mutex> wanted(books);  // CULPRIT callback
+}
+
+void callback() {
+  std::lock_guard<std::mutex> held(books);
+  cudaLaunchHostFunc(first, take_books, nullptr);
+  CHECK(cudaStreamSynchronize(first));
+}
+
 void busy(bool wait_for_each) {
   for (int step = 0; step < 16; step++) {
     await_flag<<<1, 1, 0, first>>>(flag, CYCLES_PER_SECOND / 4);
@@ -76,6 +89,7 @@ int main(int, char** arguments) {
       {"lazy_load", lazy_load},
       {"lock_by_freeing", [] { cudaMalloc(&scratch, 1 << 24), launch_against(free_device); }},
       {"lock_by_limit", [] { launch_against(change_limit); }},
+      {"callback", callback},
       {"runs_on", runs_on},
       {"busy", [] { busy(true); }},
       {"long_queue", [] { busy(false); }},

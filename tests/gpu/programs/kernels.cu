@@ -1,5 +1,6 @@
 // Kernels that fault, and requests that the driver refuses.
 #include <cassert>
+#include <thread>
 
 #include "cases.cuh"
 
@@ -68,6 +69,26 @@ void in_replay() {
   CHECK(cudaStreamSynchronize(stream));
 }
 
+void after_free() {
+  float* values = allocate(1 << 26);
+  clear<<<1, 32>>>(values);
+  CHECK(cudaFree(values));
+  clear<<<1, 32>>>(values);  // CULPRIT after_free
+  CHECK(cudaDeviceSynchronize());
+}
+
+void other_thread() {
+  std::thread([] {
+    clear<<<1, 32>>>(nullptr);  // CULPRIT other_thread unchecked
+  }).join();
+}
+
+void too_many_threads() {
+  clear<<<1, 2048>>>(allocate(8192));  // CULPRIT too_many_threads
+  CHECK(cudaDeviceSynchronize());
+  CHECK(cudaGetLastError());
+}
+
 void bad_ordinal() {
   CHECK(cudaSetDevice(17));  // CULPRIT bad_ordinal
 }
@@ -84,6 +105,10 @@ int main(int, char** arguments) {
       {"among_others", among_others},
       {"failed_assert", failed_assert},
       {"in_replay", in_replay},
+      {"after_free", after_free},
+      {"other_thread", [] { other_thread(); CHECK(cudaDeviceSynchronize()); }},
+      {"unchecked", [] { other_thread(), cudaDeviceSynchronize(); }},
+      {"too_many_threads", too_many_threads},
       {"bad_ordinal", bad_ordinal},
       {"too_much", [] { allocate(1UL << 30), allocate(1UL << 40); }},
       {"handled", halve_until_it_fits},

@@ -30,6 +30,31 @@ def late_fault():
     return fault()
 
 
+def on_stream(stream):
+    return launch(b"usual", *ARGUMENTS[:7], stream, *ARGUMENTS[8:])  # CULPRIT usual
+
+
+def after_many(stream):
+    for _ in range(100_000):
+        on_stream(8)
+    driver.cuCtxSynchronize()
+    return on_stream(stream) or driver.cuCtxSynchronize()
+
+
+def usual_fault():
+    return after_many(13)
+
+
+def usual_refusal():
+    return after_many(14)
+
+
+def tuning():
+    for _ in range(1000):
+        launch(b"huge", *ARGUMENTS)
+    return launch(b"good", *ARGUMENTS)
+
+
 def runs_on():
     launch(b"endless", *ARGUMENTS)  # CULPRIT runs_on
     driver.cuCtxSynchronize()

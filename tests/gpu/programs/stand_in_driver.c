@@ -1,5 +1,6 @@
 /* Stands in for libcuda, so that the agent's plumbing can be tested without a GPU. Its messages are those of driver 580.
- * A kernel's handle is its name, and "bad..." faults and "endless" runs on. With -DOLD there is no log callback. */
+ * A kernel's handle is its name: "bad..." faults, "endless" runs on, and "huge" is refused. So is any launch on stream
+ * 14, and any on stream 13 faults. With -DOLD there is no log callback. */
 #include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -32,7 +33,8 @@ int cuKernelGetName(const char **name, const char *kernel) { return *name = kern
 int cuLaunchKernel(const char *kernel, unsigned x, unsigned y, unsigned z, unsigned u, unsigned v, unsigned w,
                    unsigned shared, void *stream, void **parameters, void **extra) {
   if (x + y + z + u + v + w + shared != 28 || parameters != (void **)9 || extra != (void **)10) abort();
-  faulted |= !strncmp(kernel, "bad", 3);
+  if (!strcmp(kernel, "huge") || stream == (void *)14) return fail(1, __func__);
+  faulted |= !strncmp(kernel, "bad", 3) || stream == (void *)13;
   running |= !strcmp(kernel, "endless");
   return invalidated ? fail(901, __func__) : 0;
 }

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import sys
 import threading
+import time
 
 import torch
 
@@ -66,6 +67,39 @@ def collected():
     capture(collect)
 
 
+def cold_library():
+    matrix = values.view(32, 32)
+    capture(lambda: matrix @ matrix)  # CULPRIT cold_library
+
+
+def optimizer():
+    weights = torch.ones(8, device="cuda", requires_grad=True)
+    adam, weights.grad = torch.optim.Adam([weights]), torch.ones_like(weights)
+    capture(lambda: adam.step())  # CULPRIT optimizer
+
+
+def backward():
+    model = torch.nn.Linear(1024, 8).cuda()
+    kept = model(values).sum()
+    kept.backward()
+    capture(lambda: model(values).sum().backward())  # CULPRIT backward
+
+
+class Growing(torch.utils.data.Dataset):
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        time.sleep(0.2)
+        return torch.ones(1024 << index)
+
+
+def loader():
+    batches = iter(torch.utils.data.DataLoader(Growing(), num_workers=1, pin_memory=True))  # CULPRIT loader
+    next(batches)
+    capture(lambda: time.sleep(1))
+
+
 def handled():
     with contextlib.suppress(RuntimeError):
         capture(wait)
@@ -74,8 +108,5 @@ def handled():
 CASES = {
     "item": lambda: capture(read_loss),
     "pinning": lambda: capture(lambda: in_thread(stage, "loader")),
-    "event_query": event_query,
-    "collected": collected,
-    "handled": handled,
 }
-CASES[sys.argv[1]]()
+(CASES.get(sys.argv[1]) or globals()[sys.argv[1]])()

@@ -16,6 +16,8 @@ with torch.no_grad(), torch.cuda.graph(graph, capture_error_mode="thread_local")
     loader = threading.Thread(target=lambda: torch.empty(1 << 22, pin_memory=True))
     loader.start()
     loader.join()
+for _ in range(50_000):  # enough for launches to go without a stack
+    result.add_(1)
 with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
     graph.replay()
     model(batch).relu()

@@ -12,6 +12,13 @@ def scatter(values, stride):
     tl.store(values + tl.arange(0, 32).to(tl.int64) * stride, 1.0)
 
 
+@triton.jit
+def await_flag(flag, most):
+    turns = 0
+    while (tl.atomic_add(flag, 0) == 0) & (turns < most):
+        turns += 1
+
+
 def index():
     table = torch.nn.Embedding(100, 16).cuda()
     for last in (98, 99, 100):
@@ -54,6 +61,31 @@ def in_replay():
     positions += 100
     graph.replay()
     print(doubled.cpu())
+
+
+def sampling():
+    scores = torch.full((8,), float("nan"), device="cuda")
+    token = torch.multinomial(scores.softmax(0), 1)  # CULPRIT sampling
+    print((token + 1).item())
+
+
+def with_cupy():
+    import cupy
+
+    spread = cupy.RawKernel('extern "C" __global__ void spread(float* x) { x[1LL << 36] = 1; }', "spread")
+    array = cupy.ones(8, dtype="f")
+    spread((1,), (1,), (array,))  # CULPRIT with_cupy
+    print((array * 2).get())
+
+
+def lazy_load():
+    flag = torch.zeros(1, dtype=torch.int32, device="cuda")
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        await_flag[(1,)](flag, 60_000_000)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        flag.bitwise_not_()  # CULPRIT lazy_load
+    torch.cuda.synchronize()
 
 
 def runs_on():

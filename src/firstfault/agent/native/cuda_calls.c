@@ -54,17 +54,17 @@ static const struct function {
 /* Every function in the table takes only integers and pointers, and ignores those that it was not declared with. */
 typedef uintptr_t word;
 #define PARAMETERS word a, word b, word c, word d, word e, word f, word g, word h, word i, word j, word k
+#define ARGUMENTS a, b, c, d, e, f, g, h, i, j, k
 typedef int (*driver_function)(PARAMETERS);
 typedef void *(*dlsym_function)(void *, const char *);
 
-/* One for each version of a function that the process asks for. */
-enum { RELAYS = 128 };
+/* One for each version of a function that the process asks for. The first are kept for the two kinds of launch. */
+enum { RELAYS = 128, LAUNCH_RELAYS = 8 };
 static struct relay {
   driver_function real;
   const struct function *function;
   uint64_t default_stream;
 } relays[RELAYS];
-static int relays_used;
 
 static void *relay_for(const char *name, void *real, int per_thread);
 
@@ -125,16 +125,51 @@ static __attribute__((noinline)) int relay_call(const struct relay *relay, const
   return result;
 }
 
+/* Between two launches a job runs so much code that ours has left the caches, and then every branch and page costs.
+ * So the usual launch, of a known kernel when no stack is due, is noted in one straight run of instructions. */
+static inline __attribute__((always_inline)) int relay_launch(const struct relay *relay, int configured, PARAMETERS) {
+  struct shared *shared = __atomic_load_n(&ff_quick.shared, __ATOMIC_ACQUIRE);
+  word kernel = configured ? b : a;
+  if (__builtin_expect(!!shared & !!a & !!ff_own_tid, 1)) {
+    struct journal *journal = &shared->journal;
+    const struct entry *known = &shared->kernels[ff_first_probe(kernel) % TABLE_SIZE];
+    int is_quick = (known->key == kernel) & !!(known->uses & LAUNCHED) & (journal->count < ff_quick.until);
+    if (__builtin_expect(is_quick & !journal->open_captures, 1)) {
+      word stream = configured ? ((const word *)a)[CONFIGURED_STREAM] : i;
+      uint64_t sequence = __atomic_add_fetch(&journal->count, 1, __ATOMIC_RELAXED);
+      struct call *call = &journal->calls[sequence % JOURNAL_CALLS];
+      *call = (struct call){.sequence = sequence, .stream = stream ? stream : relay->default_stream,
+                            .subject = known->text, .name = ff_quick.name, .tid = ff_own_tid, .result = CALL_PENDING};
+      int result = relay->real(ARGUMENTS);
+      if (__builtin_expect(result, 0)) ff_cuda_relayed_failure(relay->function->name, result);
+      if (__builtin_expect(call->sequence == sequence, 1)) call->result = (int16_t)result;
+      return result;
+    }
+  }
+  return relay_call(relay, (const word[]){ARGUMENTS});
+}
+
 #define EIGHT(each, n) each(n##0) each(n##1) each(n##2) each(n##3) each(n##4) each(n##5) each(n##6) each(n##7)
 #define SIXTY_FOUR(each, n) \
   EIGHT(each, n##0) EIGHT(each, n##1) EIGHT(each, n##2) EIGHT(each, n##3) \
   EIGHT(each, n##4) EIGHT(each, n##5) EIGHT(each, n##6) EIGHT(each, n##7)
 #define EVERY_RELAY(each) SIXTY_FOUR(each, 00) SIXTY_FOUR(each, 01) /* numbered in octal */
-#define DEFINE_RELAY(n) \
-  static int relay_##n(PARAMETERS) { return relay_call(&relays[n], (const word[]){a, b, c, d, e, f, g, h, i, j, k}); }
+#define DEFINE_RELAY(n)                                                                        \
+  static int relay_##n(PARAMETERS) {                                                           \
+    if (n < 2 * LAUNCH_RELAYS) return relay_launch(&relays[n], n >= LAUNCH_RELAYS, ARGUMENTS); \
+    return relay_call(&relays[n], (const word[]){ARGUMENTS});                                  \
+  }
 #define LIST_RELAY(n) relay_##n,
 EVERY_RELAY(DEFINE_RELAY)
 static const driver_function entries[RELAYS] = {EVERY_RELAY(LIST_RELAY)};
+
+static int free_relay(enum role role) {
+  static int launches[2], others;
+  int configured = role == LAUNCH_CONFIGURED;
+  int n = role == LAUNCH || configured ? __atomic_fetch_add(&launches[configured], 1, __ATOMIC_RELAXED) : RELAYS;
+  if (n < LAUNCH_RELAYS) return configured * LAUNCH_RELAYS + n;
+  return 2 * LAUNCH_RELAYS + __atomic_fetch_add(&others, 1, __ATOMIC_RELAXED);
+}
 
 /* `name` may end in a suffix such as _v2 or _ptsz. Returns `real` itself for a function that we do not watch. */
 static void *relay_for(const char *name, void *real, int per_thread) {
@@ -142,10 +177,10 @@ static void *relay_for(const char *name, void *real, int per_thread) {
   const struct function *function = functions, *end = functions + sizeof functions / sizeof *functions;
   while (function < end && (strncmp(function->name, name, length) || function->name[length])) function++;
   if (function == end) return real;
-  int used = __atomic_load_n(&relays_used, __ATOMIC_ACQUIRE);
-  for (int n = 0; n < used && n < RELAYS; n++)
-    if ((void *)relays[n].real == real || (void *)entries[n] == real) return (void *)entries[n];
-  int n = __atomic_fetch_add(&relays_used, 1, __ATOMIC_ACQ_REL);
+  for (int n = 0; n < RELAYS; n++)
+    if ((void *)__atomic_load_n(&relays[n].real, __ATOMIC_ACQUIRE) == real || (void *)entries[n] == real)
+      return (void *)entries[n];
+  int n = free_relay(function->role);
   if (n >= RELAYS) return real;
   relays[n].function = function;
   relays[n].default_stream = per_thread ? STREAM_PER_THREAD : STREAM_LEGACY;

@@ -18,27 +18,18 @@
 
 #include "cuda_watch.h"
 
-enum { TABLE_SIZE = 1 << 15, MOST_PROBES = 32, NATIVE_FRAMES = 64, PYTHON_FRAMES = 32, LONGEST_NAME = 4096 };
+enum { MOST_PROBES = 32, NATIVE_FRAMES = 64, PYTHON_FRAMES = 32, LONGEST_NAME = 4096 };
 
-/* Stacks may take one part in BUDGET_SHARE of the time, after a first BUDGET_START_NS. */
-enum { BUDGET_SHARE = 10000, BUDGET_START_NS = 4000000 };
+/* Stacks may take one part in BUDGET_SHARE of the time, after a first BUDGET_START_NS. Once the budget is spent, the
+ * clock is not read again for QUICK_CALLS: a prime, so as not to fall in step with a loop. */
+enum { BUDGET_SHARE = 10000, BUDGET_START_NS = 4000000, QUICK_CALLS = 251 };
 
-/* From a kernel's handle, or the hash of a stack, to its text. Readers take no lock. */
-struct entry {
-  uint64_t key;
-  uint32_t text;
-  uint32_t uses;
-};
-enum { LOADED = 1, LAUNCHED = 2, CAPTURED = 4 };
-
-static struct shared {
-  struct journal journal;
-  struct entry kernels[TABLE_SIZE], texts[TABLE_SIZE];
-} *shared;
+static struct shared *shared;
+struct quick ff_quick;
 
 static int opened, writing, knows_kernels, has_captured;
 static uint64_t budget_spent_until_ns;
-static FF_THREAD_LOCAL int own_tid;
+FF_THREAD_LOCAL int ff_own_tid;
 
 static uint64_t now_ns(clockid_t clock) {
   struct timespec now;
@@ -47,8 +38,8 @@ static uint64_t now_ns(clockid_t clock) {
 }
 
 static void leave_parents_journal(void) {
-  shared = NULL;
-  opened = writing = own_tid = 0;
+  shared = ff_quick.shared = NULL;
+  opened = writing = ff_own_tid = 0;
 }
 
 static void open_journal(void) {
@@ -81,7 +72,7 @@ struct journal *ff_journal(void) {
 
 /* The entry that holds `key`, or the free one where it belongs, or NULL in a crowded table. */
 static struct entry *find(struct entry *table, uint64_t key) {
-  uint64_t start = key * 0x9e3779b97f4a7c15 >> 40;
+  uint64_t start = ff_first_probe(key);
   for (uint64_t i = start; i < start + MOST_PROBES; i++) {
     uint64_t found = __atomic_load_n(&table[i % TABLE_SIZE].key, __ATOMIC_ACQUIRE);
     if (found == key || !found) return &table[i % TABLE_SIZE];
@@ -122,12 +113,13 @@ static uint32_t add_name(const char *name, struct entry *table, uint64_t key) {
 }
 
 struct call *ff_journal_begin(const char *name, uint64_t stream, uint64_t subject) {
-  if (!own_tid) own_tid = ff_tid();
+  if (!ff_own_tid) ff_own_tid = ff_tid();
   struct entry *known = find(shared->texts, (uintptr_t)name);
   uint32_t text = !known ? 0 : known->key ? known->text : add_name(name, shared->texts, (uintptr_t)name);
   uint64_t sequence = __atomic_add_fetch(&shared->journal.count, 1, __ATOMIC_RELAXED);
   struct call *call = &shared->journal.calls[sequence % JOURNAL_CALLS];
-  *call = (struct call){sequence, now_ns(CLOCK_REALTIME_COARSE), stream, subject, text, 0, own_tid, CALL_PENDING, 0, 0};
+  uint64_t time_ns = now_ns(CLOCK_REALTIME_COARSE);
+  *call = (struct call){sequence, time_ns, stream, subject, text, 0, ff_own_tid, CALL_PENDING, 0, 0};
   return call;
 }
 
@@ -227,7 +219,12 @@ void ff_journal_launch(struct call *launch, void *function) {
   uint32_t new_uses = function ? use_kernel(function, uses, &launch->subject) : 0;
   launch->loads = new_uses & LOADED;
   uint64_t spent_until = budget_spent_until_ns;
-  if (!new_uses && spent_until > launch->time_ns + (uint64_t)BUDGET_START_NS * BUDGET_SHARE) return;
+  if (!new_uses && spent_until > launch->time_ns + (uint64_t)BUDGET_START_NS * BUDGET_SHARE) {
+    if (!function) return;
+    ff_quick.name = launch->name, ff_quick.until = launch->sequence + QUICK_CALLS;
+    __atomic_store_n(&ff_quick.shared, shared, __ATOMIC_RELEASE);
+    return;
+  }
   int is_new;
   uint64_t start = now_ns(CLOCK_MONOTONIC);
   launch->site = ff_journal_site(launch, 0, &is_new);

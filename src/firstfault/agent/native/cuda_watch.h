@@ -2,6 +2,8 @@
 #ifndef FIRSTFAULT_CUDA_WATCH_H
 #define FIRSTFAULT_CUDA_WATCH_H
 
+#include "agent.h"
+
 #include <stddef.h>
 #include <stdint.h>
 
@@ -11,7 +13,8 @@ enum { PYTHON_FRAME_TEXT = 1024 };
 /* The driver's own handles for the two default streams. */
 enum { STREAM_LEGACY = 1, STREAM_PER_THREAD = 2 };
 
-/* One call of the driver. `name`, `site` and a launch's `subject` are offsets of texts, and 0 where there is none. */
+/* One call of the driver. `name`, `site` and a launch's `subject` are offsets of texts, and 0 where there is none.
+ * A quick launch has neither a time nor a site. */
 struct call {
   uint64_t sequence;
   uint64_t time_ns;
@@ -25,7 +28,7 @@ struct call {
   uint8_t captured; /* the launch went into a graph, and not to the device */
 };
 
-/* The latest calls of a process, in memory that the supervisor maps too. Writing one costs a few nanoseconds. */
+/* The latest calls of a process, in memory that the supervisor maps too. */
 struct journal {
   uint64_t count;
   uint32_t text_used;
@@ -34,6 +37,30 @@ struct journal {
   struct call calls[JOURNAL_CALLS];
   char text[JOURNAL_TEXT];
 };
+
+/* From a kernel's handle, or the hash of a stack, to its text. Readers take no lock. */
+struct entry {
+  uint64_t key;
+  uint32_t text;
+  uint32_t uses;
+};
+enum { TABLE_SIZE = 1 << 15 };
+enum { LOADED = 1, LAUNCHED = 2, CAPTURED = 4 };
+
+static inline uint64_t ff_first_probe(uint64_t key) { return key * 0x9e3779b97f4a7c15 >> 40; }
+
+struct shared {
+  struct journal journal;
+  struct entry kernels[TABLE_SIZE], texts[TABLE_SIZE];
+};
+
+/* Up to the call numbered `until`, no stack is due, and a kernel that has run before may be launched quickly. */
+extern __attribute__((visibility("hidden"))) struct quick {
+  struct shared *shared;
+  uint64_t until;
+  uint32_t name;
+} ff_quick;
+extern FF_THREAD_LOCAL int ff_own_tid; /* 0 until the thread's first call */
 
 /* A Python frame of the calling thread: its code object, and the byte offset of its current instruction. */
 struct python_frame {

@@ -38,7 +38,7 @@ def behind_nccl(evidence: Evidence) -> set[str]:
 
 def waited_s(cuda: CudaProcess, now: float, stalled_s: float) -> float:
     """How long the process has been inside the driver."""
-    return max((now - call.time for call in cuda.pending), default=stalled_s)
+    return max((now - call.time for call in cuda.pending if call.time), default=stalled_s)
 
 
 def _queued(state: GpuState, cuda: CudaProcess) -> int:

@@ -1,0 +1,38 @@
+"""Switches the agent's relays of CUDA calls off and on inside a watched process, so that it is its own peer.
+
+Off, a relay's first instructions are a jump to the driver. This is for x86-64, and for measuring only.
+"""
+
+import ctypes
+import os
+import struct
+from pathlib import Path
+
+from elftools.elf.elffile import ELFFile
+
+RELAYS, RELAY_SIZE = 128, 24  # struct relay of cuda_calls.c, which begins with the driver's function
+JUMP = struct.Struct("<2sQ2s")  # movabs $target, %rax; jmp *%rax
+
+
+class RelaySwitch:
+    """Make it once the program has used every function of the driver that it will."""
+
+    def __init__(self) -> None:
+        mapping = next(line for line in Path("/proc/self/maps").read_text().splitlines() if "libfirstfault" in line)
+        base = int(mapping.partition("-")[0], 16)
+        with open(mapping.split(maxsplit=5)[5], "rb") as library:
+            symbols = ELFFile(library).get_section_by_name(".symtab").iter_symbols()
+            address = {symbol.name: base + symbol["st_value"] for symbol in symbols}
+        self._memory = os.open("/proc/self/mem", os.O_RDWR)
+        self._code = {}
+        for index in range(RELAYS):
+            entry = ctypes.c_uint64.from_address(address["entries"] + 8 * index).value
+            real = ctypes.c_uint64.from_address(address["relays"] + RELAY_SIZE * index).value
+            if real:
+                self._code[entry] = JUMP.pack(b"\x48\xb8", real, b"\xff\xe0"), ctypes.string_at(entry, JUMP.size)
+        if not self._code:
+            raise RuntimeError("this process makes no call through the agent")
+
+    def turn(self, on: bool) -> None:
+        for entry, code in self._code.items():
+            os.pwrite(self._memory, code[on], entry)
