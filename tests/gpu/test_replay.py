@@ -146,13 +146,24 @@ def test_a_long_queue_is_not_a_kernel_that_runs_on(queued, memory_busy, is_worki
     assert (diagnose(evidence).root_cause is None) == is_working
 
 
-def test_a_rank_whose_other_collective_ended_by_chance_is_still_blamed():
-    evidence = recorded("torch_nccl-leaves_early")
-    leaver = next(recording for recording in evidence.recordings if recording.exited)
-    leaver.groups = [msgspec.structs.replace(leaver.groups[0], issued=3, finished=3)]
+@pytest.mark.parametrize(
+    ("name", "ranks", "summary"),
+    [
+        ("torch_nccl-skips", [1], "Rank 1 made another call where rank 0 waits in all_reduce #4 of the default group."),
+        ("torch_nccl-other_size", [], "The ranks' calls differ: rank 1 waits in all_reduce #4"),
+    ],
+)
+def test_a_rank_that_left_only_its_counts_is_blamed_only_if_the_other_kept_its_habit(name, ranks, summary):
+    evidence = recorded(name)
+    next(recording for recording in evidence.recordings if recording.exited).calls = []
     root = diagnose(evidence).root_cause
-    assert (root.cause, root.ranks) == ("collective-mismatch", [1])
-    assert root.summary == "Rank 1 made another call where rank 0 waits in all_reduce #3 of the default group."
+    assert (root.cause, root.ranks) == ("collective-mismatch", ranks)
+    assert root.summary.startswith(summary)
+
+
+def test_only_a_vector_that_fills_itself_is_offered_the_pinned_container():
+    remedies = diagnose(recorded("thrust-destructor")).root_cause.remedies
+    assert not [remedy for remedy in remedies if "pinned.hpp" in remedy.text]
 
 
 @pytest.mark.parametrize(
