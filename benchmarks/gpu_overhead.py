@@ -20,12 +20,12 @@ from functools import partial
 from pathlib import Path
 from typing import TextIO
 
-from pairing import ratio, slow_down, take_turns
+from pairing import slow_down, take_turns
 from relay_switch import RelaySwitch
 
 FIRSTFAULT = str(Path(sys.executable).with_name("firstfault"))
 LOADS = {"eager": "training loop, eager", "graph": "training loop, CUDA graph", "nccl": "NCCL all-reduce of 4 KiB"}
-BURST_S = 0.005
+BURST_S = 0.002
 WARM_UP_STEPS = 1000  # a job takes a stack at every launch until that has cost 4 ms in all
 
 
@@ -65,7 +65,7 @@ def all_reduce() -> dict[str, Callable[[], object]]:
 
 
 def serve(path: str) -> None:
-    """A worker: for each line `LOAD COUNT RELAYS`, answer with the seconds per step."""
+    """A worker. To `LOAD COUNT 0` it answers the seconds a step, and to `LOAD COUNT ROUNDS` its ratio to itself."""
     import torch
 
     steps = all_reduce() if "RANK" in os.environ else training_steps()
@@ -76,20 +76,30 @@ def serve(path: str) -> None:
         for thread in os.listdir("/proc/self/task"):
             os.sched_setaffinity(int(thread), sorted(os.sched_getaffinity(0))[-1:])
     switch = RelaySwitch() if "ours" in Path(path).name else None
+
+    def timed(load: str, count: int, untimed: int, relays: bool = True) -> float:
+        if switch:
+            switch.turn(relays)
+        for _ in range(untimed):
+            steps[load]()
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(count):
+            steps[load]()
+        torch.cuda.synchronize()
+        return (time.perf_counter() - start) / count
+
+    def answer(load: str, count: int, rounds: int) -> float:
+        if not rounds:
+            # The card and the caches were another process's, and waiting has earned this one time for stacks.
+            return timed(load, count, untimed=max(count, 8))
+        own = take_turns({str(on): partial(timed, load, count, 1, on) for on in (True, False)}, rounds)
+        return statistics.median(on / off for on, off in zip(own["True"], own["False"], strict=True))
+
     with socket.socket(socket.AF_UNIX) as connection:
         connection.connect(path)
-        for line in connection.makefile():
-            load, count, relays = line.split()
-            if switch:
-                switch.turn(relays == "on")
-            for _ in range(2):  # the card and the caches were another process's
-                steps[load]()
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            for _ in range(int(count)):
-                steps[load]()
-            torch.cuda.synchronize()
-            connection.sendall(f"{(time.perf_counter() - start) / int(count)}\n".encode())
+        for load, count, rounds in map(str.split, connection.makefile()):
+            connection.sendall(f"{answer(load, int(count), int(rounds))}\n".encode())
     os._exit(0)
 
 
@@ -115,25 +125,25 @@ def jobs(pairs: int, ranks: int) -> Iterator[dict[str, list[TextIO]]]:
         }
 
 
-def burst(ranks: list[TextIO], load: str, count: int, relays: str = "on") -> float:
+def burst(ranks: list[TextIO], load: str, count: int, rounds: int = 0) -> float:
     for rank in ranks:
-        print(load, count, relays, file=rank, flush=True)
-    return max(float(rank.readline()) for rank in ranks)
+        print(load, count, rounds, file=rank, flush=True)
+    return statistics.mean([float(rank.readline()) for rank in ranks])
 
 
 def measure(workers: dict[str, list[TextIO]], load: str, seconds: float) -> dict[str, list[float]]:
     """A step's seconds in each `bare` and `ours` process, and each of the latter's ratio to `itself` without relays."""
     step_s = min(burst(ranks, load, 10) for ranks in workers.values())
-    count = max(4, round(BURST_S / step_s))
-    rounds = max(4, round(seconds / (2 * len(workers) * (count + 2) * step_s)))
+    count = max(2, round(BURST_S / step_s))
+    steps = seconds / step_s / len(workers)  # for each process
+    rounds, own_rounds = max(4, round(steps / 3 / (count + max(count, 8)))), max(4, round(steps * 2 / 3 / (count + 1)))
     samples = take_turns({name: partial(burst, ranks, load, count) for name, ranks in workers.items()}, rounds)
     found: dict[str, list[float]] = {"bare": [], "ours": [], "itself": []}
     for name, ranks in workers.items():
         # The machine's other work only ever adds time, so the fast bursts are the ones to compare.
-        found[name[:4]].append(statistics.quantiles(samples[name], n=5)[0])
+        found[name[:4]].append(statistics.quantiles(samples[name], n=10)[0])
         if name.startswith("ours"):
-            own = take_turns({relays: partial(burst, ranks, load, count, relays) for relays in ("on", "off")}, rounds)
-            found["itself"].append(ratio(own["on"], own["off"])[0])
+            found["itself"].append(burst(ranks, load, count, own_rounds))
     return found
 
 
@@ -147,8 +157,8 @@ def show(load: str, waves: list[dict[str, list[float]]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pairs", type=int, default=12, help="processes on each side, at a time")
-    parser.add_argument("--waves", type=int, default=1, help="how often to start the training processes anew")
-    parser.add_argument("--seconds", type=float, default=15, help="of measuring the eager loop, in each wave")
+    parser.add_argument("--waves", type=int, default=2, help="how often to start the training processes anew")
+    parser.add_argument("--seconds", type=float, default=40, help="of measuring the eager loop, in each wave")
     parser.add_argument("--serve", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.serve:
@@ -158,11 +168,11 @@ def main() -> None:
     for _ in range(arguments.waves):
         with jobs(arguments.pairs, ranks=1) as workers:
             eager.append(measure(workers, "eager", arguments.seconds))
-            graph.append(measure(workers, "graph", arguments.seconds / 5))
+            graph.append(measure(workers, "graph", arguments.seconds / 8))
     show("eager", eager)
     show("graph", graph)
     with jobs(max(2, arguments.pairs // 2), ranks=2) as workers:
-        show("nccl", [measure(workers, "nccl", arguments.seconds / 2)])
+        show("nccl", [measure(workers, "nccl", arguments.seconds / 4)])
 
 
 if __name__ == "__main__":

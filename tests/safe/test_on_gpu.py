@@ -124,14 +124,14 @@ def test_captures_that_begin_and_end_while_another_thread_pins(monkeypatch):
     with ThreadPoolExecutor(1) as other, contextlib.ExitStack() as stop, torch.cuda.stream(stream):
         stop.callback(running.clear)
         turns = other.submit(churn)
-        for _ in range(300):
+        for _ in range(3000):
             graph = torch.cuda.CUDAGraph()
             graph.capture_begin()
             x.add_(1)
             graph.capture_end()
             graph.replay()
     stream.synchronize()
-    assert x[0] == 300
+    assert x[0] == 3000
     assert turns.result() > 10
 
 

@@ -8,6 +8,8 @@ from ctypes import byref, c_int, c_size_t, c_uint, c_void_p
 
 import torch
 
+from firstfault.safe import _captures
+
 _CAPTURE_MODE_RELAXED = 2
 _REGISTER_PORTABLE_AND_MAPPED = 3
 _EVENT_DISABLE_TIMING = 2
@@ -55,7 +57,7 @@ def _primary_context(device: int) -> c_void_p:
 
 @contextlib.contextmanager
 def _on(device: int) -> Iterator[ctypes.CDLL]:
-    with relaxed():
+    with _captures.turn, relaxed():
         _check(_driver().cuCtxPushCurrent_v2(_primary_context(device)))
         try:
             yield _driver()
@@ -73,6 +75,7 @@ def register(address: int, size: int) -> int:
     A new thread's current device is 0, where another rank may need the memory that a context would take.
     """
     torch.cuda.init()  # type: ignore[no-untyped-call]
+    _captures.watch()
     device = (_devices_in_use() or [torch.cuda.current_device()])[0]
     with _on(device) as driver:
         _check(driver.cuMemHostRegister_v2(c_void_p(address), c_size_t(size), c_uint(_REGISTER_PORTABLE_AND_MAPPED)))
@@ -114,6 +117,8 @@ class Fence:
         """Mark the streams that have no mark yet, and tell whether all have reached theirs."""
         for device, marked in self._marked.items():
             with _on(device) as driver:
+                if _captures.under_way():
+                    return False
                 self._unmarked[device] = _mark(driver, self._unmarked[device], marked)
                 while marked and driver.cuEventQuery(marked[-1]) != _ERROR_NOT_READY:
                     marked.pop()
@@ -125,8 +130,8 @@ def _mark(
 ) -> list[tuple[c_void_p, c_void_p]]:
     """Record each stream's event into `marked`, and return the markers that must wait for a capture to end.
 
-    Recording on a capturing stream is harmless, but querying that event is not: so the check follows the record, and
-    cannot race. The legacy stream is checked first too, as it is off limits while a blocking stream captures.
+    Those are captures that did not begin in torch's Python. An event that was recorded in one must not be queried, so
+    the check follows the record. The legacy stream is checked first too: a blocking stream's capture forbids it.
     """
     status = c_int()
     status_pointer, record, is_capturing = byref(status), driver.cuEventRecord, driver.cuStreamIsCapturing

@@ -126,13 +126,15 @@ static __attribute__((noinline)) int relay_call(const struct relay *relay, const
 }
 
 /* Between two launches a job runs so much code that ours has left the caches, and then every branch and page costs.
- * So the usual launch, of a known kernel when no stack is due, is noted in one straight run of instructions. */
+ * So the usual launch, of a known kernel when no stack is due, is noted in one straight run of instructions,
+ * which also fetches what the next launch will need. */
 static inline __attribute__((always_inline)) int relay_launch(const struct relay *relay, int configured, PARAMETERS) {
   struct shared *shared = __atomic_load_n(&ff_quick.shared, __ATOMIC_ACQUIRE);
   word kernel = configured ? b : a;
   if (__builtin_expect(!!shared & !!a & !!ff_own_tid, 1)) {
     struct journal *journal = &shared->journal;
-    const struct entry *known = &shared->kernels[ff_first_probe(kernel) % TABLE_SIZE];
+    uint16_t place = ff_first_probe(kernel) % TABLE_SIZE;
+    const struct entry *known = &shared->kernels[place];
     int is_quick = (known->key == kernel) & !!(known->uses & LAUNCHED) & (journal->count < ff_quick.until);
     if (__builtin_expect(is_quick & !journal->open_captures, 1)) {
       word stream = configured ? ((const word *)a)[CONFIGURED_STREAM] : i;
@@ -140,7 +142,11 @@ static inline __attribute__((always_inline)) int relay_launch(const struct relay
       struct call *call = &journal->calls[sequence % JOURNAL_CALLS];
       *call = (struct call){.sequence = sequence, .stream = stream ? stream : relay->default_stream,
                             .subject = known->text, .name = ff_quick.name, .tid = ff_own_tid, .result = CALL_PENDING};
+      shared->kernels[ff_quick.last].next = place;
+      ff_quick.last = place;
       int result = relay->real(ARGUMENTS);
+      __builtin_prefetch(&shared->kernels[known->next]);
+      __builtin_prefetch(call + 2, 1);
       if (__builtin_expect(result, 0)) ff_cuda_relayed_failure(relay->function->name, result);
       if (__builtin_expect(call->sequence == sequence, 1)) call->result = (int16_t)result;
       return result;

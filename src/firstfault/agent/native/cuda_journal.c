@@ -197,7 +197,7 @@ static uint32_t use_kernel(void *function, uint32_t uses, uint64_t *name) {
   if (!known->key) knows_kernels = 1;
   *name = known->key ? known->text : add_name(ff_cuda_kernel_name(function), shared->kernels, (uintptr_t)function);
   uint32_t new_uses = uses & ~known->uses;
-  if (new_uses) known->uses |= new_uses;
+  if (new_uses) known->uses |= (uint16_t)new_uses;
   return new_uses;
 }
 

@@ -42,7 +42,8 @@ struct journal {
 struct entry {
   uint64_t key;
   uint32_t text;
-  uint32_t uses;
+  uint16_t uses;
+  uint16_t next; /* only a hint: where the kernel lies that was last launched after this one */
 };
 enum { TABLE_SIZE = 1 << 15 };
 enum { LOADED = 1, LAUNCHED = 2, CAPTURED = 4 };
@@ -59,6 +60,7 @@ extern __attribute__((visibility("hidden"))) struct quick {
   struct shared *shared;
   uint64_t until;
   uint32_t name;
+  uint16_t last; /* where the kernel of the last quick launch lies */
 } ff_quick;
 extern FF_THREAD_LOCAL int ff_own_tid; /* 0 until the thread's first call */
 
