@@ -4,6 +4,9 @@ Two processes of the same program differ by more than the target, so each side h
 the same core, and take turns at short bursts; the interval is over pairs of processes. A sharper figure comes from each
 watched process against itself, with the relays of CUDA calls switched off: it leaves out the supervisor and the
 driver's log callback. With one GPU, the two NCCL ranks share it and talk through sockets.
+
+A process earns time for stacks while it waits for its turn, and spends it in its bursts, which a job that runs all the
+time cannot do. With --settled the eager loop spends it first.
 """
 
 import argparse
@@ -64,7 +67,7 @@ def all_reduce() -> dict[str, Callable[[], object]]:
     return {"nccl": partial(dist.all_reduce, torch.zeros(1024, device="cuda"))}
 
 
-def serve(path: str) -> None:
+def serve(path: str, settled: bool) -> None:
     """A worker. To `LOAD COUNT 0` it answers the seconds a step, and to `LOAD COUNT ROUNDS` its ratio to itself."""
     import torch
 
@@ -90,8 +93,9 @@ def serve(path: str) -> None:
         return (time.perf_counter() - start) / count
 
     def answer(load: str, count: int, rounds: int) -> float:
-        if not rounds:
-            # The card and the caches were another process's, and waiting has earned this one time for stacks.
+        if switch and settled and load == "eager":
+            switch.spend_budget(steps[load])
+        if not rounds:  # the card and the caches were another process's
             return timed(load, count, untimed=max(count, 8))
         own = take_turns({str(on): partial(timed, load, count, 1, on) for on in (True, False)}, rounds)
         return statistics.median(on / off for on, off in zip(own["True"], own["False"], strict=True))
@@ -113,7 +117,7 @@ def jobs(pairs: int, ranks: int) -> Iterator[dict[str, list[TextIO]]]:
             listener.bind(f"{folder}/{name}")
             listener.listen()
             listener.settimeout(120)
-            command = [sys.executable, os.path.abspath(__file__), "--serve", f"{folder}/{name}"]
+            command = [sys.executable, os.path.abspath(__file__), *sys.argv[1:], "--serve", f"{folder}/{name}"]
             if ranks > 1:
                 command = ["sh", "-c", 'RANK=0 "$@" & RANK=1 "$@"; wait', "sh", *command]
             command = [FIRSTFAULT, "run", "--", *command] if name.startswith("ours") else command
@@ -159,10 +163,11 @@ def main() -> None:
     parser.add_argument("--pairs", type=int, default=12, help="processes on each side, at a time")
     parser.add_argument("--waves", type=int, default=2, help="how often to start the training processes anew")
     parser.add_argument("--seconds", type=float, default=40, help="of measuring the eager loop, in each wave")
+    parser.add_argument("--settled", action="store_true", help="time the eager loop only once no stack is due")
     parser.add_argument("--serve", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.serve:
-        serve(arguments.serve)
+        serve(arguments.serve, arguments.settled)
     subprocess.run(["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"], check=True)
     eager, graph = [], []
     for _ in range(arguments.waves):

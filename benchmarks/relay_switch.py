@@ -6,6 +6,7 @@ Off, a relay's first instructions are a jump to the driver. This is for x86-64, 
 import ctypes
 import os
 import struct
+from collections.abc import Callable
 from pathlib import Path
 
 from elftools.elf.elffile import ELFFile
@@ -24,6 +25,7 @@ class RelaySwitch:
             symbols = ELFFile(library).get_section_by_name(".symtab").iter_symbols()
             address = {symbol.name: base + symbol["st_value"] for symbol in symbols}
         self._memory = os.open("/proc/self/mem", os.O_RDWR)
+        self._quick_until = ctypes.c_uint64.from_address(address["ff_quick"] + 8)
         self._code = {}
         for index in range(RELAYS):
             entry = ctypes.c_uint64.from_address(address["entries"] + 8 * index).value
@@ -32,6 +34,13 @@ class RelaySwitch:
                 self._code[entry] = JUMP.pack(b"\x48\xb8", real, b"\xff\xe0"), ctypes.string_at(entry, JUMP.size)
         if not self._code:
             raise RuntimeError("this process makes no call through the agent")
+
+    def spend_budget(self, step: Callable[[], object]) -> None:
+        """Repeat `step`, which launches kernels, until the agent finds that it has no time left for stacks."""
+        self.turn(True)
+        before = self._quick_until.value
+        while self._quick_until.value == before:
+            step()
 
     def turn(self, on: bool) -> None:
         for entry, code in self._code.items():

@@ -90,6 +90,16 @@ def test_only_the_latest_of_two_runs_is_diagnosed():
     assert "several runs" in report.notes[0]
 
 
+def test_a_rank_that_dumps_before_its_last_call_is_noted_as_finished_is_still_the_one_missed():
+    job = Job(3, 1, 1)
+    programs = job.programs(3)
+    del programs[1][2:]
+    dumps = list(job.dumps(programs))
+    dumps[1] = job.dump(1, programs[1], 1)
+    root = explain(files(dumps)).root_cause
+    assert (root.ranks, "alone has not seen" in root.evidence[0].text) == ([1], True)
+
+
 def test_a_rank_whose_gpu_stopped_answering_is_the_culprit_though_it_shows_unfinished_calls():
     job = Job(2, 2, 1)
     programs = job.programs(3)

@@ -35,7 +35,7 @@ def on_stream(stream):
 
 
 def after_many(stream):
-    for _ in range(100_000):
+    for _ in range(500_000):  # uses up the budget for stacks
         on_stream(8)
     driver.cuCtxSynchronize()
     return on_stream(stream) or driver.cuCtxSynchronize()

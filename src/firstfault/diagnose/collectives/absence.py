@@ -20,6 +20,8 @@ def absence(picture: Picture) -> Verdict | None:
     # A rank whose device has failed may have queued all its calls, and so seem to wait like any other.
     if not picture.roots or any(rank in picture.lagging for rank in recorded):
         recorded = sorted({*recorded, *picture.lagging})
+    if not picture.roots and not recorded:
+        recorded = _left_behind(picture)
     if recorded:
         finding = _stalled(picture, recorded)
     elif picture.roots and len(picture.ledger.calls) > 1:
@@ -32,6 +34,14 @@ def absence(picture: Picture) -> Verdict | None:
     # Any fault that says why the rank stopped explains more; a timeout on another rank explains less.
     time = None if finding.cause == "unknown" else 0.0
     return Verdict(finding, "hung", Standing.SYMPTOM, time, consequences=followed, waits=edges(picture))
+
+
+def _left_behind(picture: Picture) -> list[int]:
+    """Ranks that others wait for, and that alone still show a call which all other members have finished."""
+    alone = {
+        wait.waiters[0] for wait in picture.waits if not wait.absent and len(wait.waiters) == 1 and wait.call.number
+    }
+    return sorted(alone & {rank for wait in picture.waits for rank in wait.absent})
 
 
 def _waits_for(picture: Picture, ranks: list[int]) -> list[Wait]:
@@ -70,6 +80,8 @@ def _standing(picture: Picture, rank: int) -> Citation:
     if rank in picture.lagging:
         team, lag = picture.lagging[rank]
         return picture.cite(rank, f"Rank {rank} has not seen {count(lag, 'finished call')} of {team.label} end.")
+    if wait := picture.wait_of.get(rank):
+        return picture.cite(rank, f"Rank {rank} alone has not seen {wait.what} end.")
     latest = last_call(picture, rank)
     return picture.cite(rank, f"Rank {rank} has no unfinished call{f'; its last was {latest}' if latest else ''}.")
 
