@@ -161,6 +161,19 @@ def test_a_rank_that_left_only_its_counts_is_blamed_only_if_the_other_kept_its_h
     assert root.summary.startswith(summary)
 
 
+def test_a_replay_that_keeps_the_card_at_work_does_not_wait_for_a_rank():
+    evidence = recorded("torch_nccl-never_replays")
+    evidence.gpus[0].cards[0].memory_busy = 60
+    assert diagnose(evidence).root_cause is None
+
+
+def test_a_collective_that_the_recorder_saw_end_is_not_waited_in():
+    evidence = recorded("torch_nccl-never_replays")
+    cuda = next(cuda for cuda in evidence.gpus[0].processes if cuda.in_graphs)
+    cuda.unfinished, cuda.in_graphs = cuda.in_graphs + cuda.unfinished, []
+    assert diagnose(evidence).root_cause is None
+
+
 def test_only_a_vector_that_fills_itself_is_offered_the_pinned_container():
     remedies = diagnose(recorded("thrust-destructor")).root_cause.remedies
     assert not [remedy for remedy in remedies if "pinned.hpp" in remedy.text]

@@ -27,12 +27,17 @@ def working(evidence: Evidence) -> set[str]:
 
 
 def behind_nccl(evidence: Evidence) -> set[str]:
-    """The processes whose queue holds a kernel of NCCL, or replays a graph that may."""
+    """The processes whose queue may hold a kernel of NCCL that no recording shows, on a card that does no other work.
+
+    A launch counts as unfinished until a wait has seen it end, so a recording knows better. But it omits replays.
+    """
+    recorded = {recording.process for recording in evidence.recordings}
     return {
         cuda.process
         for state in evidence.gpus
         for cuda in state.processes
-        if any(map(is_nccl, cuda.unfinished + cuda.in_graphs))
+        if any(map(is_nccl, cuda.in_graphs + ([] if cuda.process in recorded else cuda.unfinished)))
+        and not any(card.memory_busy for card in state.cards if card.uuid in cuda.cards)
     }
 
 
