@@ -38,6 +38,13 @@ def stalled(job, rank, after, **options):
     return list(job.dumps(programs, **options))
 
 
+def stalled_unaware(job, after, seen):
+    """Rank 1 stops after so many calls, and shows only the first `seen` of them as finished."""
+    dumps = stalled(job, 1, after)
+    dumps[1] = job.dump(1, job.programs(3)[1][:after], seen)
+    return dumps
+
+
 @st.composite
 def stalls(draw):
     job = Job(draw(st.integers(1, 3)), draw(st.integers(2, 3)), draw(st.integers(1, 3)))
@@ -91,22 +98,12 @@ def test_only_the_latest_of_two_runs_is_diagnosed():
 
 
 def test_a_rank_that_dumps_before_its_last_call_is_noted_as_finished_is_still_the_one_missed():
-    job = Job(3, 1, 1)
-    programs = job.programs(3)
-    del programs[1][2:]
-    dumps = list(job.dumps(programs))
-    dumps[1] = job.dump(1, programs[1], 1)
-    root = explain(files(dumps)).root_cause
+    root = explain(files(stalled_unaware(Job(3, 1, 1), after=2, seen=1))).root_cause
     assert (root.ranks, "alone has not seen" in root.evidence[0].text) == ([1], True)
 
 
 def test_a_rank_whose_gpu_stopped_answering_is_the_culprit_though_it_shows_unfinished_calls():
-    job = Job(2, 2, 1)
-    programs = job.programs(3)
-    del programs[1][12:]
-    dumps = list(job.dumps(programs))
-    dumps[1] = job.dump(1, programs[1], 5)
-    root = explain(files(dumps)).root_cause
+    root = explain(files(stalled_unaware(Job(2, 2, 1), after=12, seen=5))).root_cause
     assert root.ranks == [1]
     assert "GPU" in root.why
 

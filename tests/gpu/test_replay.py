@@ -150,7 +150,11 @@ def test_a_long_queue_is_not_a_kernel_that_runs_on(queued, memory_busy, is_worki
     ("name", "ranks", "summary"),
     [
         ("torch_nccl-skips", [1], "Rank 1 made another call where rank 0 waits in all_reduce #4 of the default group."),
-        ("torch_nccl-other_size", [], "The ranks' calls differ: rank 1 waits in all_reduce #4"),
+        (
+            "torch_nccl-other_size",
+            [],
+            "The ranks' calls differ: rank 1 waits in all_reduce #4 of the default group, while rank 0 has gone on.",
+        ),
     ],
 )
 def test_a_rank_that_left_only_its_counts_is_blamed_only_if_the_other_kept_its_habit(name, ranks, summary):
@@ -158,7 +162,7 @@ def test_a_rank_that_left_only_its_counts_is_blamed_only_if_the_other_kept_its_h
     next(recording for recording in evidence.recordings if recording.exited).calls = []
     root = diagnose(evidence).root_cause
     assert (root.cause, root.ranks) == ("collective-mismatch", ranks)
-    assert root.summary.startswith(summary)
+    assert root.summary == summary
 
 
 def test_a_replay_that_keeps_the_card_at_work_does_not_wait_for_a_rank():

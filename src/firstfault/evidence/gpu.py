@@ -168,3 +168,6 @@ class GpuState(Fact):
     cards: list[Card] = []
     processes: list[CudaProcess] = []
     reports: list[KernelReport] = []
+
+    def cards_of(self, cuda: CudaProcess) -> list[Card]:
+        return [card for card in self.cards if card.uuid in cuda.cards]

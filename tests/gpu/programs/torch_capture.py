@@ -41,6 +41,14 @@ def wait():
     torch.cuda.synchronize()  # CULPRIT handled
 
 
+def item():
+    capture(read_loss)
+
+
+def pinning():
+    capture(lambda: in_thread(stage, "loader"))
+
+
 def event_query():
     event = torch.cuda.Event()
     event.record()
@@ -105,8 +113,4 @@ def handled():
         capture(wait)
 
 
-CASES = {
-    "item": lambda: capture(read_loss),
-    "pinning": lambda: capture(lambda: in_thread(stage, "loader")),
-}
-(CASES.get(sys.argv[1]) or globals()[sys.argv[1]])()
+globals()[sys.argv[1]]()

@@ -30,8 +30,8 @@ static int is_fatal(int code) {
 }
 
 static int is_bad_launch(const char *call, int code) {
-  int of_kernel = strstr(call, "Launch") && strstr(call, "Kernel");
-  return of_kernel && (code == INVALID_VALUE || code == OUT_OF_RESOURCES || code == TOO_MANY_BLOCKS);
+  int is_refusal = code == INVALID_VALUE || code == OUT_OF_RESOURCES || code == TOO_MANY_BLOCKS;
+  return is_refusal && strstr(call, "Launch") && strstr(call, "Kernel");
 }
 
 /* An allocator or a tuner may be refused at every step and recover, and must not be held up each time. */

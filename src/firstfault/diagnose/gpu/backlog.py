@@ -37,7 +37,7 @@ def behind_nccl(evidence: Evidence) -> set[str]:
         for state in evidence.gpus
         for cuda in state.processes
         if any(map(is_nccl, cuda.in_graphs + ([] if cuda.process in recorded else cuda.unfinished)))
-        and not any(card.memory_busy for card in state.cards if card.uuid in cuda.cards)
+        and not any(card.memory_busy for card in state.cards_of(cuda))
     }
 
 
@@ -47,7 +47,7 @@ def waited_s(cuda: CudaProcess, now: float, stalled_s: float) -> float:
 
 
 def _queued(state: GpuState, cuda: CudaProcess) -> int:
-    cards = [card for card in state.cards if card.uuid in cuda.cards]
+    cards = state.cards_of(cuda)
     if cards and all(card.busy == 0 for card in cards):
         return 0
     queued = sum(launch.count * (KERNELS_IN_A_REPLAY if launch.kernel is None else 1) for launch in cuda.unfinished)

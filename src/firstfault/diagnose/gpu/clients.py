@@ -36,7 +36,7 @@ class Client:
 
     @property
     def cards(self) -> list[Card]:
-        return [card for card in self.state.cards if card.uuid in self.cuda.cards]
+        return self.state.cards_of(self.cuda)
 
     @property
     def failed(self) -> bool:

@@ -95,7 +95,7 @@ def _place_where_noticed(finding: Finding, client: Client, suspects: Suspects, e
         noticed = "The line shown noticed the fault, and may or may not have caused it. "
     finding.why = noticed if finding.location else ""
     if client.cuda.launches_block and error and error.call.startswith("cuLaunch") and not suspects.launches:
-        finding.why = "The line shown launched it. Launches were blocking, and this one failed."
+        finding.why = f"The line shown launched it. {suspects.why}"
     elif len(suspects.launches) > 1:
         at_least = "at least " if client.cuda.truncated and not suspects.why else ""
         finding.why += f"It is one of {at_least}{len(suspects.launches)} launches since the last synchronisation."

@@ -194,9 +194,9 @@ def _all_present(graph: Graph, meeting: Meeting, waiting: list[Waiter]) -> Verdi
         else "calls whose shapes, counts or groups differ."
     )
     # A call of NCCL that ends has launched a kernel, and launches are counted.
-    is_counted = "nccl" in meeting.what and any(state.processes for state in graph.evidence.gpus)
-    finding.remedies = remedies.for_cause("transport") if meeting.source or is_counted else [remedies.named("watch")]
-    if waiting[0].wait.repeats and not (meeting.source or is_counted):
+    is_counted = meeting.source or ("nccl" in meeting.what and any(state.processes for state in graph.evidence.gpus))
+    finding.remedies = remedies.for_cause("transport") if is_counted else [remedies.named("watch")]
+    if waiting[0].wait.repeats and not is_counted:
         finding.severity, finding.summary = (
             "warning",
             f"Every rank is in {meeting.what}{at(waiting[0])} whenever we look.",

@@ -76,9 +76,14 @@ def dumps(calls: bool, device_calls: bool) -> list[bytes]:
         wanted = device_calls if on_device else calls
         if dump and wanted:
             found.append(_without_inductor(dump))
-        elif dump and "includeCollectives" in (dump.__doc__ or ""):  # the options came with torch 2.4
-            found.append(dump(includeCollectives=False))
+        elif status := _status(dump):
+            found.append(status)
     return found
+
+
+def _status(dump: Callable[..., bytes] | None) -> bytes | None:
+    """A recorder's counts without its calls. The option came with torch 2.4."""
+    return dump(includeCollectives=False) if dump and "includeCollectives" in (dump.__doc__ or "") else None
 
 
 def _without_inductor(dump: Callable[[], bytes]) -> bytes:
@@ -108,9 +113,9 @@ def _all_retired() -> bool:
     import pickle
 
     dump = getattr(sys.modules["torch"]._C._distributed_c10d, "_dump_nccl_trace", None)
-    if "includeCollectives" not in (getattr(dump, "__doc__", None) or "") or not (dump and channel.never_captured()):
+    if not (channel.never_captured() and (status := _status(dump))):
         return False
-    counts = pickle.loads(dump(includeCollectives=False)).get("pg_status", {}).values()
+    counts = pickle.loads(status).get("pg_status", {}).values()
     return bool(counts) and all(
         0 < int(each["last_enqueued_collective"]) == int(each["last_completed_collective"]) for each in counts
     )
